@@ -1,0 +1,125 @@
+"""Every setting, once: its flag, default and help, and who may set or change it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+# A flag's scope:
+FIXED = "fixed"  # shapes what is learned, so it cannot change when a run resumes
+FREE = "free"  # the trainer's to set, and it may change when a run resumes
+LOCAL = "local"  # each process has its own
+OFFLINE = "offline"  # only for rollout_worker.py without a trainer
+
+
+def _flag(
+    default: Any, text: str, scope: str = FIXED, least: float = 0, most: float = math.inf
+) -> Any:
+    return field(default=default, metadata={"help": text, "scope": scope, "range": (least, most)})
+
+
+_TINY = 1e-30  # as a lower limit: any positive number
+_ALMOST_1 = 1 - 1e-9
+
+
+@dataclass(frozen=True)
+class Config:
+    # The run
+    model_id: str = _flag("", "Hugging Face hub name or folder of a Llama, Qwen2 or Qwen3 model")
+    output_dir: str = _flag("", "folder for all results; runs/RECIPE unless given", FREE)
+    max_steps: int = _flag(100, "steps to train; 0 only evaluates", FREE)
+    seed: int = _flag(0, "decides the order of problems and every sample", most=2**32 - 1)
+    save_every_n_steps: int = _flag(50, "steps between checkpoints; 0 saves only at the end", FREE)
+    max_to_keep: int = _flag(2, "checkpoints to keep", FREE, least=1)
+    eval_every_n_steps: int = _flag(0, "steps between evaluations, besides first and last", FREE)
+    export_dtype: Literal["float32", "bfloat16"] = _flag("float32", "precision of model/", FREE)
+
+    # Problems. The dataset is FREE because a resumed run checks its content, not its path.
+    dataset: str = _flag("", "JSONL, JSON, CSV, TSV or Parquet file, or builtin:NAME", FREE)
+    eval_dataset: str = _flag("", "held-out problems; a builtin: dataset brings its own", FREE)
+    prompt_column: str = _flag("", "column holding the prompt, if it has no usual name")
+    answer_column: str = _flag("", "column holding the gold answer, if it has no usual name")
+    system_prompt: str = _flag("", "system message for prompts that have none")
+    task: str = _flag("math", "math, calculator, swe or FILE.py:Class")
+    reward: tuple[str, ...] = _flag((), "FILE.py:function replacing the task's reward; repeatable")
+    reward_weights: tuple[float, ...] = _flag((), "a weight for each --reward; 1 unless given")
+
+    # Batches
+    batch_size: int = _flag(16, "groups a step", least=1)
+    mini_batch_size: int | None = _flag(None, "groups an update; else the batch size", least=1)
+    num_generations: int = _flag(8, "episodes a group", least=1)
+    train_micro_batch_size: int | None = _flag(
+        None, "most episodes a forward pass, which changes memory only", FREE, least=1
+    )
+
+    # AdamW
+    learning_rate: float = _flag(1e-6, "peak learning rate")
+    adam_b1: float = _flag(0.9, "decay of the gradient's running mean", most=_ALMOST_1)
+    adam_b2: float = _flag(0.999, "decay of the squared gradient's running mean", most=_ALMOST_1)
+    adam_eps: float = _flag(1e-8, "added to AdamW's denominator", least=_TINY)
+    weight_decay: float = _flag(0.0, "decoupled decay of every trained weight")
+    max_grad_norm: float = _flag(1.0, "clip the gradient to this norm; 0 does not clip")
+    warmup_steps: int = _flag(0, "steps over which the learning rate rises to its peak")
+    lr_schedule: Literal["constant", "cosine"] = _flag("constant", "learning rate after warm-up")
+
+    # The objective
+    advantage_estimator: Literal["grpo", "rloo", "drgrpo"] = _flag("grpo", "see advantages.py")
+    epsilon: float = _flag(0.2, "the probability ratio is clipped at 1 - epsilon", most=1)
+    epsilon_high: float | None = _flag(None, "... and at 1 + this; --epsilon unless given")
+    max_importance_weight: float = _flag(2.0, "cap on the correction for old samplers", least=1)
+    beta: float = _flag(0.0, "weight of the KL penalty toward the original model")
+    loss_agg_mode: Literal[
+        "token-mean", "sequence-mean-token-mean", "sequence-mean-token-scale"
+    ] = _flag("token-mean", "how token losses add up to an update's loss")
+    max_staleness: int = _flag(1, "versions that a sampler may lag; 0 is synchronous", FREE)
+    overlong_filter: bool = _flag(False, "an episode that hits a limit gets reward 0 and no loss")
+
+    # Episodes
+    temperature: float = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
+    max_prompt_length: int = _flag(1024, "tokens; longer prompts are skipped", least=1)
+    max_response_length: int = _flag(1024, "tokens of an episode after its prompt", least=1)
+    max_turns: int = _flag(10, "replies an episode", least=1)
+    enable_thinking: bool = _flag(False, "for the chat template; a worker's flag overrides it")
+    tool_format: Literal["auto", "function"] = _flag(
+        "auto", "auto: the chat template's own form, if any; function: <function=NAME> blocks"
+    )
+    step_timeout_secs: float = _flag(300.0, "limit on a task's reset or step", FREE, least=_TINY)
+    episode_timeout_secs: float = _flag(3600.0, "limit on an episode", FREE, least=_TINY)
+    reward_timeout_secs: float = _flag(600.0, "limit on a reward call", FREE, least=_TINY)
+
+    # The trainer's placement and precision
+    listen: str = _flag("", "HOST:PORT for workers; 127.0.0.1:7700 unless given or taken", FREE)
+    local_workers: int = _flag(1, "rollout workers to start on this machine", FREE)
+    heartbeat_timeout_secs: float = _flag(20.0, "silence that means a dead peer", FREE, least=0.5)
+    dtype: Literal["auto", "float32", "bfloat16"] = _flag(
+        "auto", "precision of the forward pass; auto: bfloat16 on accelerators", FREE
+    )
+    lora_rank: int = _flag(0, "train LoRA adapters of this rank; 0 trains every weight")
+    lora_alpha: float | None = _flag(None, "LoRA's scale is alpha / rank; else 2", least=_TINY)
+    coordinator: str = _flag("", "HOST:PORT of trainer process 0, or auto to detect it", FREE)
+    num_processes: int | None = _flag(None, "trainer processes, with --coordinator", FREE, least=1)
+    process_id: int | None = _flag(None, "this trainer process, with --coordinator", FREE)
+
+    # Each process's own
+    platform: Literal["auto", "cpu", "gpu", "tpu"] = _flag("auto", "kind of device", LOCAL)
+    mesh_fsdp: int | None = _flag(
+        None, "devices to shard over; else all for a trainer, one for a worker", LOCAL, least=1
+    )
+    trainer: str = _flag("127.0.0.1:7700", "HOST:PORT of a worker's trainer", LOCAL)
+    worker_index: int | None = _flag(None, "names a worker and selects its device", LOCAL)
+    decode_slots: int = _flag(64, "episodes that a worker decodes at once", LOCAL, least=1)
+    connect_timeout_secs: float = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
+    sandbox: bool = _flag(True, "--no-sandbox runs the swe task's commands unconfined", LOCAL)
+
+    # Without a trainer
+    evaluate: bool = _flag(False, "play --dataset with --model_id and write eval.json", OFFLINE)
+    score: str = _flag("", "episodes.jsonl to score with --model_id, into score.json", OFFLINE)
+    top_p: float = _flag(1.0, "nucleus sampling, for --evaluate", OFFLINE, least=_TINY, most=1)
+    top_k: int = _flag(0, "sample among the k likeliest tokens, for --evaluate", OFFLINE)
+
+    @property
+    def groups_per_update(self) -> int:
+        return self.mini_batch_size or self.batch_size
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 2.0
