@@ -1,0 +1,138 @@
+"""The record of one attempt at a problem, and its forms on the wire and in episodes.jsonl.
+
+An episode is append-only: sampled ids are never re-tokenized, and the mask is written as tokens
+are added, never worked out from their values.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tandem_rl.config import Config
+from tandem_rl.console import UserError
+
+FORMAT = 1  # of every file that Tandem stores
+HIT_A_LIMIT = ("truncated", "out_of_turns", "timed_out")
+STATUSES = ("finished", *HIT_A_LIMIT, "failed")
+_ARRAYS = {"tokens": np.int32, "mask": np.uint8, "logprobs": np.float32}
+_FACTS = ("status", "reward", "rewards", "messages", "error")
+
+
+@dataclass
+class Episode:
+    tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
+    mask: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))  # 1 where sampled
+    logprobs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # the sampler's
+    messages: list[dict[str, Any]] = field(default_factory=list)  # for people and rewards to read
+    status: str = "finished"
+    reward: float | None = None  # None: unscored
+    rewards: dict[str, float | None] = field(default_factory=dict)  # by function, unweighted
+    error: str | None = None
+
+    def append(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
+        """Tokens with log-probs were sampled. Others are a prompt or an observation."""
+        self.tokens = np.append(self.tokens, np.array(tokens, np.int32))
+        self.mask = np.append(self.mask, np.full(len(tokens), logprobs is not None, np.uint8))
+        self.logprobs = np.append(
+            self.logprobs, np.array(logprobs or [0] * len(tokens), np.float32)
+        )
+
+    @property
+    def sampled(self) -> int:
+        return int(self.mask.sum())
+
+    @property
+    def prompt_length(self) -> int:
+        return int(self.mask.argmax()) if self.sampled else len(self.mask)
+
+
+@dataclass
+class Group:
+    ticket: int
+    row: int
+    worker: int
+    version: int  # of the weights that sampled it
+    episodes: list[Episode]  # none, if the prompt was too long
+    skipped: int = 0  # over-long prompts that this ticket drew first
+    idle_seconds: float = 0.0  # the worker's, since its previous group
+
+    def log_lines(self, step: int, advantages: np.ndarray | None = None) -> Iterator[str]:
+        for i, episode in enumerate(self.episodes):
+            line = {"format": FORMAT, "step": step, "ticket": self.ticket, "sample": i}
+            line |= {"row": self.row, "worker": self.worker, "version": self.version}
+            facts = {"advantage": None if advantages is None else float(advantages[i])}
+            facts |= {name: getattr(episode, name) for name in _FACTS}
+            yield json.dumps(line | facts | {n: getattr(episode, n).tolist() for n in _ARRAYS})
+
+
+def to_wire(episodes: list[Episode]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    facts = [{n: getattr(e, n) for n in _FACTS} | {"length": len(e.tokens)} for e in episodes]
+    joined = {n: np.concatenate([getattr(e, n) for e in episodes or [Episode()]]) for n in _ARRAYS}
+    return facts, joined
+
+
+def from_wire(
+    facts: list[dict[str, Any]], arrays: dict[str, np.ndarray], config: Config, vocabulary: int
+) -> list[Episode]:
+    """Raises ValueError, KeyError or TypeError unless the episodes are safe to train on."""
+    lengths = [fact["length"] for fact in facts]
+    _require(all(type(n) is int and n >= 0 for n in lengths), "lengths must be whole numbers")
+    for name, dtype in _ARRAYS.items():
+        fits = arrays[name].shape == (sum(lengths),) and arrays[name].dtype == dtype
+        _require(fits, f"{name} must be {np.dtype(dtype)} of shape [{sum(lengths)}]")
+    episodes = []
+    for fact, end in zip(facts, np.cumsum(lengths), strict=True):
+        parts: dict[str, Any] = {name: arrays[name][end - fact["length"] : end] for name in _ARRAYS}
+        episode = Episode(**parts, **{name: fact[name] for name in _FACTS if name in fact})
+        _check(episode, vocabulary)
+        prompt, response = episode.prompt_length, len(episode.tokens) - episode.prompt_length
+        _require(prompt <= config.max_prompt_length, "a prompt is over --max_prompt_length")
+        _require(response <= config.max_response_length, "a reply is over --max_response_length")
+        episodes.append(episode)
+    return episodes
+
+
+def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
+    if not path.is_file():
+        raise UserError(f"there is no file {path}; give a run's episodes.jsonl")
+    with path.open("rb") as file:
+        for number, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            try:
+                line = json.loads(text)
+                _require(line.get("format", FORMAT) <= FORMAT, "it needs a newer Tandem")
+                parts: dict[str, Any] = {n: np.array(line[n], _ARRAYS[n]) for n in _ARRAYS}
+                episode = Episode(**parts, **{n: line[n] for n in _FACTS if n in line})
+                _check(episode, vocabulary)
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+                raise UserError(f"{path}, line {number}: not a usable episode: {error!r}") from None
+            yield episode
+
+
+def _check(e: Episode, vocabulary: int) -> None:
+    same = e.tokens.ndim == 1 and e.tokens.shape == e.mask.shape == e.logprobs.shape
+    _require(same, "tokens, mask and logprobs must be equally long")
+    _require(((e.tokens >= 0) & (e.tokens < vocabulary)).all(), "a token is outside the vocabulary")
+    _require(
+        (e.mask <= 1).all() and not e.mask[:1].any(), "the mask must be 0 or 1, and start at 0"
+    )
+    sampled = e.logprobs[e.mask == 1]
+    _require((np.isfinite(sampled) & (sampled < 1e-3)).all(), "log-probs must be finite, at most 0")
+    e.logprobs = np.where(e.mask, e.logprobs, np.float32(0))
+    _require(e.status in STATUSES, f"the status must be one of {STATUSES}")
+    _require(isinstance(e.rewards, dict), "rewards must map names to numbers")
+    for reward in (e.reward, *e.rewards.values()):
+        usable = reward is None or (type(reward) in (int, float) and abs(reward) < 1e30)
+        _require(usable, "a reward must be null or a finite number")
+    listed = isinstance(e.messages, list) and all(isinstance(m, dict) for m in e.messages)
+    _require(listed, "messages must be a list of objects")
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
