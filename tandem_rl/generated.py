@@ -1,0 +1,50 @@
+"""Problem sets that need no download. Each function gives (training rows, held-out rows)."""
+
+import itertools
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Rows = list[dict[str, Any]]
+HELD_OUT = 128
+
+
+def _split_pairs(numbers: range) -> tuple[list[list[int]], list[list[int]]]:
+    """Each unordered pair lands on one side, so a held-out 31 + 37 is never trained as 37 + 31."""
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
+    pairs = list(itertools.combinations_with_replacement(numbers, 2))
+    drawn = [rng.permutation(pairs[i]).tolist() for i in rng.permutation(len(pairs))]
+    return drawn[HELD_OUT:], drawn[:HELD_OUT]
+
+
+def sums() -> tuple[Rows, Rows]:
+    train, test = (
+        [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+        for pairs in _split_pairs(range(10, 50))
+    )
+    return train, test
+
+
+def products() -> tuple[Rows, Rows]:
+    train, test = (
+        [{"prompt": f"What is {a} * {b}?", "answer": str(a * b)} for a, b in pairs]
+        for pairs in _split_pairs(range(12, 100))
+    )
+    return train, test
+
+
+def repairs() -> tuple[Rows, Rows]:
+    """A few small broken repositories for the swe task. There are too few to hold any out."""
+    return [
+        {"repo": f"builtin:{name}"} | {key: problem[key] for key in problem if key != "files"}
+        for name, problem in repair_problems().items()
+    ], []
+
+
+def repair_problems() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_name("repairs.toml").read_text(encoding="utf-8"))
+
+
+SETS = {"sums": sums, "products": products, "repairs": repairs}

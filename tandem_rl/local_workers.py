@@ -1,0 +1,87 @@
+"""The rollout workers that the trainer starts on its own machine, and restarts when they die."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+
+from tandem_rl import flags
+from tandem_rl.config import LOCAL, Config
+from tandem_rl.console import USER_ERROR, UserError, say, warn
+
+MAX_DEATHS = 3  # in a row, with no group delivered in between
+_CHILD = "TANDEM_LOCAL_WORKER"
+_INHERITED = sorted(
+    {*flags.in_scope(LOCAL), "task", "reward"} - {"trainer", "worker_index", "mesh_fsdp"}
+)
+
+
+class LocalWorker:
+    def __init__(self, script: Path, config: Config, address: str, index: int) -> None:
+        address = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+        self._command = [sys.executable, str(script), *flags.spell(config, _INHERITED)]
+        self._command += [f"--trainer={address}", f"--worker_index={index}"]
+        self._index, self._deaths = index, 0
+        self._start()
+
+    def check(self, productive: set[int]) -> None:
+        if self._index in productive:
+            productive.discard(self._index)
+            self._deaths = 0
+        if (status := self._process.poll()) is None:
+            return
+        self.stop()
+        self._deaths += 1
+        if status == USER_ERROR or self._deaths >= MAX_DEATHS:
+            said = "\n".join(self._last_lines)
+            raise UserError(f"local worker {self._index} failed with status {status}:\n{said}")
+        warn(f"local worker {self._index} ended with status {status}; starting it again")
+        self._start()
+
+    def stop(self) -> None:
+        assert self._process.stdin
+        self._process.stdin.close()
+        try:
+            self._process.wait(10)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._relay.join(1)
+
+    def _start(self) -> None:
+        self._last_lines: deque[str] = deque(maxlen=60)
+        self._process = subprocess.Popen(
+            self._command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {_CHILD: "1", "PYTHONUNBUFFERED": "1"},
+            errors="replace",
+            start_new_session=True,  # Ctrl-C is for the trainer, which saves and then stops us
+        )
+        self._relay = threading.Thread(target=self._copy_output, daemon=True)
+        self._relay.start()
+
+    def _copy_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            for line in output:
+                self._last_lines.append(line.rstrip())
+                say(line.rstrip(), sys.stderr)
+
+
+def end_with_trainer() -> None:
+    """Stops a local worker when its trainer ends, however that happens: the pipe closes."""
+
+    def watch() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(5)  # for tasks to clean up
+        os._exit(1)
+
+    if os.environ.pop(_CHILD, None):
+        threading.Thread(target=watch, daemon=True).start()
