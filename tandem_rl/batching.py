@@ -89,7 +89,7 @@ def lay_out(tree: Tree, queries: np.ndarray, rows: np.ndarray, size: int, block:
         np.flatnonzero((first < start + block) & (last > np.maximum(first, start)))
         for start in range(0, size, block)
     ]
-    width = bucket(max(map(len, seen)), 128, 2)
+    width = bucket(max(128, *map(len, seen)), 64, 4)
     keys, firsts, lasts = (np.stack([pad(a[n], width) for n in seen]) for a in (rows, first, last))
     per_query = (pad(a[queries], size) for a in (tree.tokens, tree.positions, rows))
     return Batch(*per_query, keys, firsts, lasts)  # type: ignore[call-arg]

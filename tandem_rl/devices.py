@@ -1,5 +1,6 @@
 """Which devices a process uses, and the one rule that spreads arrays over them."""
 
+import contextlib
 import ctypes
 import os
 import platform
@@ -78,10 +79,16 @@ def prepare(config: Config) -> None:
         jax.config.update("jax_compilation_cache_dir", str(home / "tandem" / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if platform.libc_ver()[0] == "glibc":
-        # glibc hands big blocks back to the kernel, and every step would fault them in again.
-        mallopt, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
-            mallopt(option, value)
+        _keep_memory()
+
+
+def _keep_memory() -> None:
+    """glibc hands big blocks back to the kernel, and each step would fault them in again."""
+    mallopt, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
+    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+        mallopt(option, value)
+    with contextlib.suppress(MemoryError):
+        np.empty(2**33, np.uint8)  # takes no memory, but NumPy marks that much heap for huge pages
 
 
 def _found(config: Config) -> list[Any]:

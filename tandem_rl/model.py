@@ -85,16 +85,33 @@ def _in_pieces(model: Model, function: Callable, limit: int, *arrays: Array) -> 
     return result.swapaxes(0, 1).reshape(-1, *result.shape[2:])
 
 
+def _attention(q: Array, k: Array, v: Array, keys: Array, mask: Array) -> Array:
+    """softmax(q k / sqrt(D)) v for q [blocks, Q, H, D], over the rows `keys` of k and v.
+
+    This is jax.nn.dot_product_attention, arranged so that the scores are never transposed.
+    """
+    (blocks, size, heads, dim), kv_heads = q.shape, k.shape[1]
+    at = keys[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]
+    k, v = (x.reshape(-1, dim)[at] for x in (k, v))  # [blocks, KV heads, K, D]
+    q = q.reshape(blocks, size, kv_heads, -1, dim).swapaxes(1, 2).reshape(*at.shape[:2], -1, dim)
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=jnp.float32) * dim**-0.5
+    scores += jnp.where(mask, 0, -1e30).repeat(heads // kv_heads, axis=1)[:, None]
+    p = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    out = p.astype(v.dtype) @ v / p.sum(axis=-1, keepdims=True)
+    return out.astype(v.dtype).reshape(blocks, kv_heads, size, -1).swapaxes(1, 2)
+
+
 def _attend(model: Model, q: Array, k: Array, v: Array, batch: Batch) -> Array:
     def attend(q: Array, t: Array, keys: Array, first: Array, last: Array) -> Array:
         mask = (first[:, None] <= t[..., None]) & (t[..., None] < last[:, None])  # [blocks, Q, K]
-        mask |= t[..., None] >= batch.last.max()  # padding must see something, or it is NaN
+        if model.attention == "xla" or t.shape[1] != BLOCK:
+            return _attention(q, k, v, keys, mask)
+        mask |= ~mask.any(axis=-1, keepdims=True)  # padding must see something, or it is NaN
         return jax.nn.dot_product_attention(
-            q, k[keys], v[keys], mask=mask[:, None], implementation=kernel
+            q, k[keys], v[keys], mask=mask[:, None], implementation="cudnn"
         )
 
     blocks, width = batch.keys.shape
-    kernel = model.attention if len(q) // blocks == BLOCK else "xla"  # the shape that was tried
     t = jnp.arange(len(q)).reshape(blocks, -1)
     limit = ATTENTION_SCORES // (t.shape[1] * width * model.arch.heads)
     blocked = q.reshape(*t.shape, *q.shape[1:])
@@ -125,8 +142,15 @@ def _layer(
     return split(model.mesh, x), kv
 
 
-_stored_layer = jax.jit(_layer, static_argnums=0, donate_argnums=5)
-_recomputed_layer = jax.jit(jax.checkpoint(_layer, static_argnums=(0,)), static_argnums=0)
+# For the backward pass, a layer keeps its projections' outputs, or in a long pack only its input.
+_cached_layer = jax.jit(_layer, static_argnums=0, donate_argnums=5)
+_short_layer, _long_layer = (
+    jax.jit(
+        jax.checkpoint(_layer, static_argnums=(0,), policy=keep, prevent_cse=False),
+        static_argnums=0,
+    )
+    for keep in (jax.checkpoint_policies.dots_with_no_batch_dims_saveable, None)
+)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -148,8 +172,8 @@ def _names_by_layer(names: tuple[str, ...]) -> list[dict[str, str]]:
 def forward(model: Model, weights: Weights, batch: Batch, cache: list[KV] | None = None) -> Array:
     """Hidden states [T, W]. A cache is updated in place."""
     x, rope = _embed(model, weights[EMBEDDING], batch.tokens, batch.positions)
-    long = cache is None and len(x) > PACK_TOKENS * model.mesh.size
-    layer = _recomputed_layer if long else _stored_layer
+    long = len(x) > PACK_TOKENS * model.mesh.size
+    layer = _cached_layer if cache else _long_layer if long else _short_layer
     for i, names in enumerate(_names_by_layer(tuple(weights))):
         w = {short: weights[name] for short, name in names.items()}
         x, kv = layer(model, w, x, rope, batch, cache[i] if cache else None)

@@ -163,7 +163,10 @@ class Sampler:
         return forward(self.model, weights, batch, self._cache), ready
 
     def _sample(self, weights: Weights, x: Array, ready: dict[Sequence, int]) -> None:
-        size, faces = bucket(len(ready), 8), FAN + -(-self.model.arch.vocabulary // FAN)
+        size, faces = (
+            bucket(len(ready), DECODE_BLOCK, 2),
+            FAN + -(-self.model.arch.vocabulary // FAN),
+        )
         dice = [np.append(s.temperature, s.rng.gumbel(size=faces)) for s in ready]
         inputs = x, pad(list(ready.values()), size), pad(dice, size, np.float32)
         top = self.config.top_k, self.config.top_p
