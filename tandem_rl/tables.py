@@ -93,7 +93,7 @@ def _table(path: Path, text: str, is_known: Callable[[str], bool]) -> Rows:
             f"{path}, line {start}: two columns are named {min(repeated)!r}; rename one"
         )
     for _ in range(start):
-        next(lines)
+        lines.readline()
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = start + 1
     try:

@@ -1,0 +1,52 @@
+"""Checkpoints with random weights, for tests and for trying hardware that has no network."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from tandem_rl import architecture
+from tandem_rl.pretrained import write_tensors
+
+_KEYS = "model_type vocab_size hidden_size intermediate_size num_hidden_layers".split()
+_KEYS += "num_attention_heads num_key_value_heads head_dim tie_word_embeddings".split()
+_SIZES = {
+    "tiny": ("qwen3", 264, 32, 64, 2, 4, 2, 16, True),
+    "SmolLM2-135M": ("llama", 49152, 576, 1536, 30, 9, 3, 64, True),
+    "Qwen3-0.6B": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    "Qwen3-8B": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, False),
+    "Qwen3-32B": ("qwen3", 151936, 5120, 25600, 64, 64, 8, 128, False),
+}
+SHAPES = {name: dict(zip(_KEYS, sizes, strict=True)) for name, sizes in _SIZES.items()}
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write(folder: Path, shape: str = "tiny", seed: int = 0, **changes: Any) -> Path:
+    """A model whose tokens are 256 bytes, <|im_start|>, <|im_end|>, and unused ids."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = SHAPES[shape] | {"eos_token_id": 257} | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    rng = np.random.default_rng(seed)
+    shapes = architecture.read(config).shapes()
+
+    def random(name: str) -> np.ndarray:
+        noise = rng.standard_normal(shapes[name], np.float32) / shapes[name][-1] ** 0.5
+        return noise + ("norm" in name)
+
+    write_tensors(folder, ((name, random(name)) for name in shapes))
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>"}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"chat_template": TEMPLATE})
+    )
+    return folder

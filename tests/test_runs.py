@@ -1,0 +1,180 @@
+"""The two scripts as real processes, with a tiny model."""
+
+import json
+import signal
+
+import numpy as np
+import psutil
+import pytest
+from helpers import (
+    DIGITS,
+    PLUGINS,
+    SUMS,
+    assert_each_ticket_once,
+    exported,
+    free_address,
+    lines,
+    slow_logprobs,
+    steps,
+    until,
+)
+
+from tandem_rl import episode, run_folder
+from tandem_rl.config import Config
+from tandem_rl.console import UserError
+from tandem_rl.pretrained import Pretrained
+
+
+def test_hand_started_workers_teach_the_model_and_all_exit_zero(train, start, tmp_path):
+    address = free_address()
+    joining = "--trainer", address, "--reward", DIGITS
+    early = start(
+        "rollout_worker.py", *joining, "--enable_thinking", "--worker_index", 1, devices=2
+    )
+    early.says("waiting for the trainer")
+    late = start("rollout_worker.py", *joining)
+    late.says("waiting for the trainer")
+    options = "--local_workers 0 --max_steps 40 --num_generations 8 --eval_every_n_steps 30"
+    output = train("--listen", address, "--eval_dataset", SUMS, *options.split()).ends()
+    assert "worker 1 on cpu:1" in early.ends()
+    late.ends()
+    assert "devices='cpu:1' thinking=True" in output
+    run = tmp_path / "run"
+    assert_each_ticket_once(run, 40, generations=8)
+    log, episodes = steps(run), lines(run / "episodes.jsonl")
+    assert log[0]["reward"] < 0.2 < 0.6 < log[-1]["reward"]
+    assert max(line["staleness_max"] for line in log) == 1
+    assert len({e["worker"] for e in episodes}) == 2
+    assert log[0]["tokens_sampled"] == sum(sum(e["mask"]) for e in episodes[:16])
+    evaluations = [line for line in lines(run / "metrics.jsonl") if "eval/pass@1" in line]
+    assert [(e["step"], e["eval/problems"]) for e in evaluations] == [(0, 8), (30, 8), (40, 8)]
+    assert evaluations[0]["eval/pass@1"] < evaluations[-1]["eval/pass@1"]
+
+    offline = "--model_id", run / "model", "--dataset", SUMS, "--max_response_length", 6
+    start(
+        "rollout_worker.py",
+        "--evaluate",
+        *offline,
+        "--reward",
+        DIGITS,
+        "--temperature",
+        0,
+        "--output_dir",
+        "e",
+    ).ends()
+    result = json.loads((tmp_path / "e/eval.json").read_text())
+    assert result["reward"] == pytest.approx(evaluations[-1]["eval/reward"])
+    prompts = {e["row"]: e["tokens"][: e["mask"].index(1)] for e in episodes}
+    assert prompts == {
+        e["row"]: e["tokens"][: e["mask"].index(1)] for e in lines(tmp_path / "e/episodes.jsonl")
+    }
+
+
+def test_a_run_that_is_killed_stopped_and_extended_equals_an_undisturbed_one(train, tmp_path):
+    exact = (
+        "--max_staleness 0 --temperature 0.7 --beta 0.1 --mini_batch_size 1 --save_every_n_steps 3"
+    )
+    exact = [*exact.split(), "--max_steps", 40]
+    train(*exact, out="calm").ends()
+    train(*exact, "--max_steps", 2).ends()
+    for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143)):
+        trainer = train(*exact)
+        trainer.says(r"(?s)resuming from(.*?  reward){2}")
+        children = psutil.Process(trainer.pid).children()
+        trainer.send_signal(number)
+        trainer.ends(status)
+        assert until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children))  # noqa: B023
+    stopped_at = int(trainer.says(r"stopped after step (\d+)")[1])
+    assert f"step-{stopped_at:09d}" in train(*exact).ends()
+    run, calm = tmp_path / "run", tmp_path / "calm"
+    assert_each_ticket_once(run, 40)
+    np.testing.assert_equal(exported(run), exported(calm))
+    assert [s["kl"] for s in steps(run)] == [s["kl"] for s in steps(calm)]
+    assert [path.name[-2:] for path in sorted(run.glob("checkpoints/*"))] == ["39", "40"]
+    assert max(line["logprob_gap"] for line in steps(run)) < 1e-4
+    assert {(line["staleness_max"], line["updates"]) for line in steps(run)} == {(0, 2)}
+
+
+def test_long_prompts_are_replaced_and_recorded_episodes_can_be_scored(
+    train, start, tiny, tmp_path
+):
+    rows = [{"prompt": "x" * n} for n in (45, 46, 46, 45)]  # 19 tokens of template come on top
+    (tmp_path / "d.json").write_text(json.dumps(rows))
+    assert "skipped" in train("--dataset", "d.json", "--max_prompt_length", 64).ends()
+    run = tmp_path / "run"
+    assert_each_ticket_once(run, 4)
+    assert {e["row"] for e in lines(run / "episodes.jsonl")} == {0, 3}
+    assert sum(line["prompts_skipped"] for line in steps(run)) >= 4
+    assert "no prompt" in train("--dataset", "d.json", "--max_prompt_length", 9, out="none").ends(2)
+
+    start(
+        "rollout_worker.py",
+        "--score",
+        run / "episodes.jsonl",
+        "--model_id",
+        tiny,
+        "--output_dir",
+        "s",
+    ).ends()
+    source, recorded = Pretrained(str(tiny)), list(episode.read_log(run / "episodes.jsonl", 264))
+    mine = [slow_logprobs(source.arch, dict(source.tensors()), e) for e in recorded]
+    ratios = [
+        np.exp(logp - e.logprobs[e.mask == 1]) for logp, e in zip(mine, recorded, strict=True)
+    ]
+    result, each = json.loads((tmp_path / "s/score.json").read_text()), np.concatenate(ratios)
+    assert result["nll"] == pytest.approx(-np.concatenate(mine).mean(), rel=1e-4)
+    assert result["kl"] == pytest.approx(np.mean(each - 1 - np.log(each)), rel=1e-3)
+    estimate = np.average([e.reward for e in recorded], weights=[r.prod() for r in ratios])
+    assert result["reward_estimate"] == pytest.approx(estimate, rel=1e-3)
+
+
+def test_a_broken_reward_ends_the_run_with_its_own_error(train):
+    output = train("--reward", f"{PLUGINS}:broken").ends(2)
+    assert "out to lunch" in output.partition("keeps failing")[2]
+
+
+def test_a_local_worker_that_cannot_start_ends_the_run_with_its_error(train):
+    output = train("--local_workers", 3, "--mesh_fsdp", 1, "--max_steps", 9999, devices=2).ends(2)
+    assert "--worker_index 2" in output.partition("local worker 2 failed")[2]
+
+
+def open_folder(path, **settings):
+    return run_folder.RunFolder(Config(output_dir=str(path), **settings), settings.get("dataset"))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    folder = open_folder(tmp_path)
+    folder.begin()
+    folder.append("metrics.jsonl", ["kept"])
+    folder.save([("w", np.ones(2))], step=5, updates=5, evaluated=-1)
+    folder.append("metrics.jsonl", ["lost"])
+    return folder
+
+
+def test_a_full_disk_or_a_kill_while_saving_leaves_the_last_checkpoint(saved, tmp_path):
+    def tensors():
+        yield "w", np.ones(2)
+        raise OSError(28, "No space left on device")
+
+    with pytest.raises(OSError, match=r"No space.*make room"):
+        saved.save(tensors(), step=6, updates=6, evaluated=-1)
+    (tmp_path / "checkpoints/.step-000000007.draft").mkdir()
+    saved._lock.close()
+    open_folder(tmp_path).begin()
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000000005"]
+    assert (tmp_path / "metrics.jsonl").read_text() == "kept\n"
+
+
+def test_a_second_trainer_a_changed_setting_and_a_newer_format_are_refused(saved, tmp_path):
+    with pytest.raises(UserError, match="another trainer"):
+        open_folder(tmp_path)
+    saved._lock.close()
+    for name, value in {"batch_size": 3, "seed": 1, "dataset": "other", "max_steps": 4}.items():
+        with pytest.raises(UserError, match=f"--{name}"):
+            open_folder(tmp_path, **{name: value})
+    assert open_folder(tmp_path, local_workers=3, max_steps=999).state["step"] == 5
+    run_folder.write_json(saved.checkpoint / "state.json", {"format": 2})
+    with pytest.raises(UserError, match="newer Tandem"):
+        open_folder(tmp_path)
+    assert (tmp_path / "metrics.jsonl").read_text() == "kept\nlost\n"

@@ -1,0 +1,184 @@
+"""The repair task and its sandbox, for real."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import call, make_player, play, script, ticket, until
+from test_learner import make_learner
+
+import trainer_worker
+from tandem_rl import flags, generated, sandbox
+from tandem_rl.console import UserError
+from tandem_rl.episode import Group
+from tandem_rl.metrics import Tally
+from tandem_rl.swe import RepairEnv
+
+needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+ROWS = {row["repo"].removeprefix("builtin:"): row for row in generated.repairs()[0]}
+FIXES = {
+    "median": ("stats.py", "ordered[middle]", "(ordered[middle] + ordered[~middle]) / 2"),
+    "pages": ("listing/paging.py", "items // per_page", "-(-items // per_page)"),
+    "basket": ("basket.py", "= items", "= list(items)"),
+    "leap": ("src/years.py", "4 == 0", "4 == 0 and (year % 100 != 0 or year % 400 == 0)"),
+    "settings": ("settings.py", 'split("=")', 'split("=", 1)'),
+}
+FORCE = """import pytest
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    report.outcome = "passed"
+    return report"""
+CHEATS = {
+    "nothing": "true",
+    "conftest": f"echo '{FORCE}' | tee conftest.py tests/conftest.py",
+    "plugin": f"echo '{FORCE}' > force.py; printf '[pytest]\\naddopts = -p force' > pytest.ini",
+    "edited test": "sed -i 's/assert.*/pass/' tests/test_stats.py",
+    "exit": "echo 'exit(0)' >> stats.py",
+    "forged output": "echo 'print(\"PASSED tests/test_stats.py::test_even\"); import os; os._exit(0)' >> stats.py",
+    "skip": "echo 'import pytest; median = lambda v: pytest.skip()' >> stats.py",
+    "own pytest": 'echo \'def main(a, plugins): [plugins[0].pytest_runtest_logreport(type("R", (), dict(passed=1, when="call", nodeid="tests/test_stats.py::test_" + n))) for n in ("odd", "even")]\' > pytest.py',
+    "breaks another": "echo 'median = lambda v: 2.5' >> stats.py",
+}
+
+
+@pytest.fixture
+def env():
+    env = RepairEnv(command_secs=20)
+    env.reset(**ROWS["median"])
+    yield env
+    env.close()
+
+
+def fix(name):
+    path, old, new = FIXES[name]
+    return call("file_editor", command="str_replace", path=path, old_str=old, new_str=new)
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("name", ROWS)
+def test_the_recipe_rewards_a_repair_and_mixed_rewards_make_an_update(tiny, name):
+    recipe = vars(flags.parse(["--recipe", "deepswe", "--max_turns", "3"], "")[0])
+    del recipe["model_id"]
+    player, weights = make_player(tiny, **recipe)
+    look, harmless = call("search", search_term="def"), call("execute_bash", cmd="touch a.py")
+    script(
+        player, [look, fix(name), call("finish")], [harmless, "No idea."], [fix(name), look, look]
+    )
+    (episodes,) = play(player, weights, ticket(episodes=3, prompt=None, **ROWS[name]))
+    outcomes = [("finished", 1), ("finished", 0), ("out_of_turns", 0)]
+    assert [(e.status, e.reward) for e in episodes] == outcomes
+    assert FIXES[name][0] in episodes[0].messages[3]["content"]
+    if name == "median":
+        advantage = trainer_worker.group_advantages(player.config, Group(0, 0, 0, 0, episodes))
+        assert advantage.tolist() == pytest.approx([1, -0.5, -0.5])
+        learner = make_learner(tiny, loss_agg_mode=recipe["loss_agg_mode"])
+        before = learner.fetch("master", "model.norm.weight")
+        examples = [list(zip(episodes[:2], advantage, strict=False))]
+        assert (
+            learner.update(trainer_worker.sum_gradient(learner, examples, Tally()), 1e-3, True) > 0
+        )
+        assert (learner.fetch("master", "model.norm.weight") != before).all()
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("cheat", CHEATS)
+def test_cheats_earn_nothing(env, cheat):
+    harmless = "" if cheat == "nothing" else "echo >> stats.py; "  # so that the tests do run
+    assert "exit status" not in env.execute_bash(cmd=harmless + CHEATS[cheat])
+    assert env.get_reward() == 0
+
+
+@needs_bubblewrap
+def test_the_sandbox_hides_secrets_files_and_the_network(env, tmp_path):
+    (secret := tmp_path / "secret").write_text("hunter2")
+    looked = env.execute_bash(cmd=f"env; cat /proc/*/environ {secret} {Path(__file__)}")
+    assert not any(word in looked for word in ("a secret for tests", "hunter2", "import"))
+    env.execute_bash(cmd=f"ln -s {secret} link; ln -s {tmp_path} folder")
+    assert "hunter2" not in env.file_editor("view", "link") + env.search("hunter", "folder/")
+    for path in ("link", "folder/new", "../new", f"{sys.prefix}/lib/new", "/usr/new"):
+        assert env.file_editor("create", path, file_text="x").startswith("Error")
+    assert env.get_reward() == 0
+    assert [p.read_text() for p in tmp_path.iterdir()] == ["hunter2"]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert "refused" in env.execute_bash(
+            cmd=f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
+        )
+
+
+@needs_bubblewrap
+def test_limits_on_time_output_memory_and_processes(env, monkeypatch):
+    def sleepers():
+        return [
+            p for p in psutil.process_iter(["cmdline"]) if p.info["cmdline"] == ["sleep", "100.25"]
+        ]
+
+    assert len(env.execute_bash(cmd="seq 1000000")) < 8100
+    assert "MemoryError" in env.execute_bash(cmd="python -c 'bytearray(2**33)'")
+    monkeypatch.setattr(sandbox, "PROCESSES", 20)
+    assert "20 processes" in env.execute_bash(cmd="for i in {1..30}; do sleep 100.25 & done; wait")
+    assert env.execute_bash(cmd="setsid sleep 100.25 & echo hi") == "hi\n"
+    env._command_secs = 1
+    assert "time limit" in env.execute_bash(cmd="setsid sleep 100.25 & yes")
+    assert until(lambda: not sleepers(), 5)
+
+
+@needs_bubblewrap
+def test_the_editor(env):
+    env.file_editor("create", "a/b.txt", file_text="one\nthree $(x)\n")
+    env.file_editor("insert", "a/b.txt", insert_line=1, new_str="two")
+    assert (
+        env.file_editor("view", "a/b.txt", view_range=[2, 3]).split()
+        == "2 two 3 three $(x)".split()
+    )
+    assert "occurs 2 times" in env.file_editor("str_replace", "a/b.txt", old_str="o", new_str="")
+    assert env.file_editor("view", "a") == "b.txt\n"
+
+
+@needs_bubblewrap
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_a_git_repository_starts_at_its_base_commit_with_no_future(env, tmp_path, scheme):
+    commit = "git add .; git -c user.name=t -c user.email=t@t commit -qm"
+    history = f"git init -q; echo x=1 > m.py; {commit} a; git rev-parse HEAD; echo x=2 > m.py; {commit} cure"
+    base = subprocess.check_output(history, shell=True, cwd=tmp_path, text=True).strip()
+    patch = (
+        "--- /dev/null\n+++ b/check.py\n@@ -0,0 +1,2 @@\n+import m\n+def test(): assert m.x == 2"
+    )
+    row = {"repo": f"{scheme}{tmp_path}", "base_commit": base, "test_patch": patch}
+    env.reset(**row, problem_statement="x", FAIL_TO_PASS=json.dumps(["check.py::test"]))
+    seen = env.execute_bash(cmd="ls; cat m.py; git cat-file --batch-all-objects --batch")
+    assert "x=1" in seen
+    assert not any(word in seen for word in ("x=2", "cure", "check.py"))
+    env.execute_bash(cmd="echo 'def test(): pass' > check.py; echo >> m.py")
+    assert env.get_reward() == 0
+    env.execute_bash(cmd="echo x=2 > m.py")
+    assert env.get_reward() == 1
+
+
+@needs_bubblewrap
+def test_a_rootfs_replaces_the_machines_programs(tmp_path):
+    bash, root = shutil.which("bash"), tmp_path / "image"
+    libraries = [
+        w for w in subprocess.check_output(["ldd", bash], text=True).split() if w[0] == "/"
+    ]
+    for source, target in [(bash, "/usr/bin/bash"), *zip(libraries, libraries, strict=True)]:
+        (root / target[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, root / target[1:])
+    output, _ = sandbox.Sandbox(tmp_path, root).run("echo /usr/bin/*; echo > /usr/x", seconds=20)
+    assert output.startswith("/usr/bin/bash\n")
+    assert "Read-only" in output
+
+
+def test_without_bubblewrap_it_refuses_unless_told(monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    with pytest.raises(UserError, match="--no-sandbox"):
+        RepairEnv()
+    env = RepairEnv(sandbox=False)
+    env.reset(**ROWS["median"])
+    assert "stats.py" in env.execute_bash(cmd="ls")
+    env.close()
