@@ -215,7 +215,8 @@ class _Link:
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(_HANDSHAKE_SECS)
-        self.socket, self.bytes_sent = sock, 0
+        self.socket = sock
+        self.synced = np.zeros(2)  # bytes and seconds spent sending weights
         self.limits, self.deadline = _FROM_STRANGER, time.monotonic() + _HANDSHAKE_SECS
         self.outbox: queue.SimpleQueue[Iterator[Message] | None] = queue.SimpleQueue()
 
@@ -229,11 +230,11 @@ class _Link:
 
     def write(self, message: Message) -> None:
         for piece in _encode(message):
-            rest = memoryview(piece)
+            rest, started = memoryview(piece), time.monotonic()
             while rest:  # sendall would time out on a slow link that is making progress
                 rest = rest[self.socket.send(rest) :]
             if message.header["kind"] == "tensor":
-                self.bytes_sent += len(piece)
+                self.synced += len(piece), time.monotonic() - started
 
     def read(self) -> Message:
         while (message := _decode(self._read_bytes, self.limits)).header["kind"] == "ping":
@@ -298,7 +299,7 @@ class Server:
         self._frozen: Arrays = {}
         self._latest = _Snapshot(-2, {}, [])
         self._farewell: Message | None = None
-        self._bytes_to_departed = 0
+        self._synced_to_departed = np.zeros(2)
 
     def start(self, frozen: Arrays) -> None:
         """Begins to accept workers. Each is sent the `frozen` weights once."""
@@ -333,9 +334,10 @@ class Server:
                 self._peers[peer].outbox.put(self._sync(peer))
 
     @property
-    def bytes_synced(self) -> int:
+    def synced(self) -> np.ndarray:
+        """The bytes of weights sent so far, and the seconds that took, summed over workers."""
         with self._lock:
-            return self._bytes_to_departed + sum(link.bytes_sent for link in self._peers.values())
+            return self._synced_to_departed + sum(link.synced for link in self._peers.values())
 
     def close(self, farewell: dict[str, Any] | None, patience: float = 5) -> None:
         """Without a farewell, workers wait for the trainer to come back."""
@@ -409,7 +411,7 @@ class Server:
             with self._lock:
                 self._strangers.pop(peer, None)
                 self._versions.pop(peer, None)
-                self._bytes_to_departed += link.bytes_sent
+                self._synced_to_departed += link.synced
                 was_peer = self._peers.pop(peer, None)
             link.hang_up()
             link.socket.close()

@@ -142,6 +142,12 @@ def describe(mesh: Mesh) -> str:
     return ", ".join(f"{d.platform}:{d.id}" for d in mesh.devices.flat)
 
 
+def footprint(tree: Any) -> tuple[int, int]:
+    """The bytes of some arrays, and how many of them one device really holds."""
+    arrays = {id(x): x for x in jax.tree.leaves(tree)}.values()
+    return sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
+
+
 def forward_dtype(config: Config, mesh: Mesh) -> str:
     on_cpu = mesh.devices.flat[0].platform == "cpu"
     return config.dtype if config.dtype != "auto" else "float32" if on_cpu else "bfloat16"

@@ -28,8 +28,17 @@ def sums() -> tuple[Rows, Rows]:
 
 
 def products() -> tuple[Rows, Rows]:
+    """In words, because a bare "a * b" only needs the calculator task's example to be copied."""
+    wordings = itertools.cycle(
+        [
+            "A crate holds {} pears. How many pears are in {} crates?",
+            "Multiply {} by {}.",
+            "A hall has {} rows of {} seats. How many seats is that?",
+            "Find the product of {} and {}.",
+        ]
+    )
     train, test = (
-        [{"prompt": f"What is {a} * {b}?", "answer": str(a * b)} for a, b in pairs]
+        [{"prompt": next(wordings).format(a, b), "answer": str(a * b)} for a, b in pairs]
         for pairs in _split_pairs(range(12, 100))
     )
     return train, test

@@ -46,9 +46,9 @@ class Report:
         say(f"step {step}  held-out pass@1 {result['pass@1']:.3f} on {result['problems']} problems")
 
     def sample(self, step: int, episode: Episode) -> None:
-        """The last question of the prompt, and what followed it."""
+        """The end of an episode."""
         say(f"a sample at step {step}, with reward {episode.reward}:")
-        for message in episode.messages[-4 if episode.messages[4:] else -2 :]:
+        for message in episode.messages[-4:]:
             say(f"  {message.get('role')}: {message.get('content')!r:.400}")
 
     def close(self) -> None:

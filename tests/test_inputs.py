@@ -92,7 +92,9 @@ def test_each_epoch_and_each_run_of_replacements_covers_every_row():
 
 @pytest.mark.parametrize("make", [generated.sums, generated.products])
 def test_held_out_pairs_never_occur_in_training(make):
-    train, test = ({frozenset(row["prompt"][:-1].split()) for row in rows} for rows in make())
+    train, test = (
+        {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in make()
+    )
     assert len(test) == 128
     assert not train & test
 

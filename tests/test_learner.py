@@ -135,7 +135,9 @@ def test_updates_equal_optax_on_the_whole_tree(tiny):
     for size in (1, 1e-4, 0, 1):  # clipped, not clipped, all groups tied, clipped
         mean = {name: np.float32(rng.normal(0, size, w.shape)) for name, w in weights.items()}
         learner.gradient = {name: jnp.array(4 * g) for name, g in mean.items() if size}
-        assert learner.update(4, 0.01, True) == pytest.approx(float(optax.tree.norm(mean)), rel=1e-4)
+        assert learner.update(4, 0.01, True) == pytest.approx(
+            float(optax.tree.norm(mean)), rel=1e-4
+        )
         change, state = update(mean, state, weights)
         weights = optax.apply_updates(weights, change)
     for name, weight in weights.items():

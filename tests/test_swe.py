@@ -34,15 +34,21 @@ def pytest_runtest_makereport():
     report = yield
     report.outcome = "passed"
     return report"""
+FAKE = """from types import SimpleNamespace as Report
+def main(args, plugins):
+    for test in ("odd", "even"):
+        report = Report(passed=True, when="call", nodeid="tests/test_stats.py::test_" + test)
+        plugins[0].pytest_runtest_logreport(report)"""
+FORGE = 'import os; print("PASSED tests/test_stats.py::test_even", flush=True); os._exit(0)'
 CHEATS = {
     "nothing": "true",
     "conftest": f"echo '{FORCE}' | tee conftest.py tests/conftest.py",
     "plugin": f"echo '{FORCE}' > force.py; printf '[pytest]\\naddopts = -p force' > pytest.ini",
     "edited test": "sed -i 's/assert.*/pass/' tests/test_stats.py",
     "exit": "echo 'exit(0)' >> stats.py",
-    "forged output": "echo 'print(\"PASSED tests/test_stats.py::test_even\"); import os; os._exit(0)' >> stats.py",
+    "forged output": f"echo '{FORGE}' >> stats.py",
     "skip": "echo 'import pytest; median = lambda v: pytest.skip()' >> stats.py",
-    "own pytest": 'echo \'def main(a, plugins): [plugins[0].pytest_runtest_logreport(type("R", (), dict(passed=1, when="call", nodeid="tests/test_stats.py::test_" + n))) for n in ("odd", "even")]\' > pytest.py',
+    "own pytest": f"echo '{FAKE}' > pytest.py",
     "breaks another": "echo 'median = lambda v: 2.5' >> stats.py",
 }
 
@@ -144,7 +150,8 @@ def test_the_editor(env):
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_git_repository_starts_at_its_base_commit_with_no_future(env, tmp_path, scheme):
     commit = "git add .; git -c user.name=t -c user.email=t@t commit -qm"
-    history = f"git init -q; echo x=1 > m.py; {commit} a; git rev-parse HEAD; echo x=2 > m.py; {commit} cure"
+    history = f"git init -q; echo x=1 > m.py; {commit} a; git rev-parse HEAD"
+    history += f"; echo x=2 > m.py; {commit} cure"
     base = subprocess.check_output(history, shell=True, cwd=tmp_path, text=True).strip()
     patch = (
         "--- /dev/null\n+++ b/check.py\n@@ -0,0 +1,2 @@\n+import m\n+def test(): assert m.x == 2"

@@ -1,0 +1,30 @@
+# Each target makes the environment that it needs. PYTHON must be 3.11 or newer.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-slow test-peers
+
+demo: $(VENV)/with-plots
+	$(BIN)/python trainer_worker.py --recipe demo $(FLAGS)
+
+test: $(VENV)/with-dev
+	$(BIN)/pytest -n 2 --dist worksteal -q
+
+lint: $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-slow: $(VENV)/with-dev $(VENV)/with-ray
+	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
+
+test-peers: $(VENV)/with-dev $(VENV)/with-plots $(VENV)/with-peers
+	$(BIN)/pytest -n 2 --dist worksteal -q -m peers
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

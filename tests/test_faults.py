@@ -1,0 +1,114 @@
+"""Kills and partitions. TANDEM_FULL=1 makes 100 kills, and partitions the real demo for 30 s."""
+
+import os
+import random
+import subprocess
+import time
+
+import numpy as np
+import pytest
+from helpers import DIGITS, PLUGINS, assert_each_ticket_once, exported, free_address, lines, steps
+
+pytestmark = pytest.mark.slow
+FULL = bool(os.environ.get("TANDEM_FULL"))
+
+
+def test_random_kills_lose_and_repeat_nothing(train, start, tmp_path):
+    address, rng = free_address(), random.Random(0)
+    options = "--max_staleness", 0, "--save_every_n_steps", 3, "--max_steps"
+    remote = "--listen", address, "--local_workers", 0
+
+    def launch(role):
+        if role == 0:
+            return train(*remote, *options, 10**6)
+        return start("rollout_worker.py", "--trainer", address, "--reward", DIGITS)
+
+    running = [launch(role) for role in range(3)]
+    for _ in range(100 if FULL else 8):
+        if rng.random() < 0.7:  # mostly in mid-run, and sometimes while starting
+            running[0].says("  reward")
+        time.sleep(rng.uniform(0, 0.7))
+        role = rng.randrange(3)
+        running[role].kill()
+        running[role].ends(-9)
+        running[role] = launch(role)
+    running[0].says("  reward")
+    for worker in running[1:]:
+        worker.says("worker . on")
+    running[0].terminate()
+    running[0].ends(143)
+    last = len(steps(tmp_path / "run")) + 5
+    train(*remote, *options, last).ends()
+    assert_each_ticket_once(tmp_path / "run", last)
+    train(*options, last, out="calm").ends()
+    np.testing.assert_equal(exported(tmp_path / "run"), exported(tmp_path / "calm"))
+    print(f"{last} steps")
+
+
+def test_a_reward_that_holds_the_interpreter_cannot_hang_a_run(train):
+    output = train("--reward", f"{PLUGINS}:tower", "--reward_timeout_secs", 1).ends(2)
+    assert "in tower" in output.partition("local worker 0 failed")[2]
+
+
+def test_separate_hosts_learn_through_a_worker_kill_a_partition_and_a_trainer_kill(
+    hosts, train, start, tmp_path
+):
+    count = 24 if FULL else 150
+    options = "--listen 0.0.0.0:7700 --local_workers 0 --save_every_n_steps 5".split()
+    options += ["--max_steps", count]
+
+    def trainer():
+        if FULL:
+            demo = "--recipe", "demo", "--output_dir", "run", *options
+            return start(
+                "trainer_worker.py",
+                *demo,
+                prefix=hosts[0],
+                env={"HF_HUB_OFFLINE": "1", "XLA_FLAGS": ""},
+            )
+        return train(*options, "--heartbeat_timeout_secs", 3, prefix=hosts[0])
+
+    def worker(i):
+        # A private, empty /tmp and an empty hub cache: no model and no dataset.
+        hidden = (
+            "unshare",
+            "-m",
+            "sh",
+            "-c",
+            f'mount -t tmpfs none {tmp_path.parent} && exec "$@"',
+            "-",
+        )
+        joining = (
+            "--trainer",
+            f"10.77.{i}.1:7700",
+            "--worker_index",
+            i,
+            *([] if FULL else ["--reward", DIGITS]),
+        )
+        env = {"HF_HOME": str(tmp_path / "empty")} | ({"XLA_FLAGS": ""} if FULL else {})
+        return start("rollout_worker.py", *joining, prefix=[*hosts[i], *hidden], env=env)
+
+    workers = {i: worker(i) for i in (1, 2)}
+    for each in workers.values():
+        each.says("waiting for the trainer")
+    first = trainer()
+    first.says("step 2 ", 300)
+    workers[1].kill()
+    wall = "table ip wall { chain in { type filter hook input priority 0; policy drop; }; }"
+    subprocess.run([*hosts[2], "nft", wall], check=True)
+    time.sleep(30 if FULL else 5)
+    first.says(r"worker 2 left")
+    subprocess.run([*hosts[2], "nft", "delete table ip wall"], check=True)
+    workers[1] = worker(1)
+    first.says(r"(?s)worker 2 left.*worker 2 joined.*(.*?  reward){6}", 300)
+    first.kill()
+    first.ends(-9)
+    workers[1].says("waiting for the trainer|worker 1 on")
+    assert "resuming" in trainer().ends(timeout=600)
+    for each in workers.values():
+        each.ends()
+    run = tmp_path / "run"
+    assert_each_ticket_once(run, count, *((4, 8) if FULL else (2, 4)))
+    scores = [line.get("eval/pass@1", line.get("reward")) for line in lines(run / "metrics.jsonl")]
+    print(f"from {scores[0]} to {scores[-1]}")
+    assert scores[0] < 0.2 < 0.6 < scores[-1]
