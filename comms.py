@@ -37,6 +37,7 @@ _DTYPES = {name: np.dtype(name) for name in ("uint8", "int32", "float32")}
 _DTYPES["bfloat16"] = np.dtype(ml_dtypes.bfloat16)
 _HANDSHAKE_SECS = 5.0
 _MAX_STRANGERS = 128
+_NO_VERSION = -2  # not -1, or version 0 would be sent as changes to it
 
 Arrays = dict[str, np.ndarray]
 
@@ -218,6 +219,7 @@ class _Link:
         self.socket = sock
         self.synced = np.zeros(2)  # bytes and seconds spent sending weights
         self.limits, self.deadline = _FROM_STRANGER, time.monotonic() + _HANDSHAKE_SECS
+        # Iterators, so that what to send can be decided when its turn comes. None ends the writing.
         self.outbox: queue.SimpleQueue[Iterator[Message] | None] = queue.SimpleQueue()
 
     def trust(self, limits: _Limits, timeout: float) -> None:
@@ -297,7 +299,7 @@ class Server:
         self._peers: dict[int, _Link] = {}
         self._versions: dict[int, int] = {}  # what each admitted peer was last sent
         self._frozen: Arrays = {}
-        self._latest = _Snapshot(-2, {}, [])
+        self._latest = _Snapshot(_NO_VERSION, {}, [])
         self._farewell: Message | None = None
         self._synced_to_departed = np.zeros(2)
 
@@ -309,10 +311,10 @@ class Server:
     def admit(self, peer: int, welcome: dict[str, Any]) -> None:
         with self._lock:
             if link := self._peers.get(peer):
+                self._versions[peer] = _NO_VERSION
                 link.post(Message(welcome))
                 link.outbox.put(_whole(*item) for item in self._frozen.items())
                 link.outbox.put(self._sync(peer))
-                self._versions[peer] = -2
 
     def send(self, peer: int, header: dict[str, Any]) -> None:
         if link := self._peers.get(peer):

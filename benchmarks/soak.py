@@ -23,7 +23,7 @@ CLIENTS, STEPS, ROWS = 64, 1000, 10**6
 
 
 def pretend_to_play(address: str) -> None:
-    client = comms.Client(address, {"room": 2, "code": ["--task math"]})
+    client = comms.Client(address, {"room": 2, "code": []})
     episodes = [{"length": 2, "status": "finished", "reward": reward} for reward in (0, 1)]
     arrays = {"tokens": np.int32([1, 2, 1, 3]), "mask": np.uint8([0, 1, 0, 1])}
     arrays["logprobs"] = np.float32([0, -5, 0, -5])

@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import comms
 
-client = comms.Client(sys.argv[1], {"room": 16, "code": ["--task math"]})
+client = comms.Client(sys.argv[1], {"room": 16, "code": []})
 config, chat = client.welcome["config"], client.welcome["chat"]
 model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**client.welcome["model"]))
 model = model.float().eval()

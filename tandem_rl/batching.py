@@ -11,12 +11,14 @@ so attention gathers those and never looks at the rest of the tree. The sampler 
 both use this layout. NumPy only.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 Array = Any  # NumPy when built here, JAX inside a compiled function
+Item = TypeVar("Item")
 BLOCK = 64  # queries that share one list of keys
 
 
@@ -60,6 +62,12 @@ def pad(values: Array, size: int, dtype: type = np.int32) -> np.ndarray:
     return padded
 
 
+def _shared(a: np.ndarray, b: np.ndarray) -> int:
+    both = min(len(a), len(b))
+    differs = np.flatnonzero(a[:both] != b[:both])
+    return differs[0] if len(differs) else both
+
+
 def prefix_tree(sequences: Sequence[np.ndarray]) -> Tree:
     most = sum(map(len, sequences))
     tokens, positions, ends = np.empty((3, most), np.int32)
@@ -69,9 +77,7 @@ def prefix_tree(sequences: Sequence[np.ndarray]) -> Tree:
     # In sorted order, a sequence shares its longest prefix with the one just before it.
     for i in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
         sequence = sequences[i]
-        both = min(len(sequence), len(previous))
-        differs = np.flatnonzero(sequence[:both] != previous[:both])
-        shared = differs[0] if len(differs) else both
+        shared = _shared(previous, sequence)
         new = np.arange(nodes, nodes + len(sequence) - shared)
         tokens[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
         nodes += len(new)
@@ -110,18 +116,33 @@ def pack(tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray], devices: int
     return Pack(batch, sources, targets, pad(predictions.ravel(), bucket(predictions.size, 1024)))
 
 
-def count_fitting(tokens: Sequence[np.ndarray], budget: int, most: int | None = None) -> int:
-    """How many of these episodes, from the front, make one pack of about `budget` nodes.
+def in_packs(
+    arrivals: Iterable[list[Item]],
+    tokens_of: Callable[[Item], np.ndarray],
+    budget: int,
+    most: int | None = None,
+) -> Iterator[list[Item]]:
+    """Regroups episodes, as they arrive, into packs of up to `budget` nodes and `most` episodes.
 
-    A pack may always be twice its longest episode, or a long prompt could never be shared.
+    Very small arrivals wait for company. The packs depend on order alone, and never on timing.
     """
-    nodes = longest = 0
-    for count, sequence in enumerate(tokens[:most]):
-        if count:  # an upper bound: what it does not share with its neighbour
-            nodes += len(prefix_tree([tokens[count - 1], sequence]).tokens) - len(tokens[count - 1])
-        else:
-            nodes = len(sequence)
+    waiting: list[Item] = []
+    for arrived in itertools.chain(arrivals, [None]):
+        waiting += arrived or []
+        while tokens := [tokens_of(item) for item in waiting]:
+            if arrived is not None and len(prefix_tree(tokens).tokens) < budget // 4:
+                break
+            count = _count_fitting(tokens[:most], budget)
+            yield waiting[:count]
+            del waiting[:count]
+
+
+def _count_fitting(tokens: list[np.ndarray], budget: int) -> int:
+    """A pack may always be twice its longest episode, or a long prompt could never be shared."""
+    nodes = longest = len(tokens[0])
+    for count, (previous, sequence) in enumerate(itertools.pairwise(tokens), 1):
+        nodes += len(sequence) - _shared(previous, sequence)  # at most: it may share with others
         longest = max(longest, len(sequence))
         if nodes > max(budget, 2 * longest):
             return count
-    return len(tokens[:most])
+    return len(tokens)

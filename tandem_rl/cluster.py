@@ -2,38 +2,41 @@
 
 JAX needs every process to run the same device computations in the same order. So process 0
 broadcasts each call on its learner before making it, and the others make it too. Only process 0
-listens, reads the dataset and weights, or writes files.
+listens, reads the dataset and weights, or writes files, and its settings are everyone's.
 """
 
+import dataclasses
 import inspect
 import io
 import json
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
+from tandem_rl import flags
 from tandem_rl.batching import Batch, Pack, bucket, pad
 from tandem_rl.config import Config
 from tandem_rl.console import say
 
 _KINDS = {"Batch": Batch, "Pack": Pack}
-_IDLE_SECS = 2
+_turn = threading.Lock()  # held while process 0 announces a call and makes it
 
 
 @contextmanager
-def joined(config: Config) -> Iterator[None]:
+def joined(config: Config) -> Iterator[Config]:
     """Joins the other trainer processes, if there are any, and ends them when process 0 ends."""
     if not config.coordinator:
-        yield
+        yield config
         return
     say(f"waiting up to 5 minutes for all trainer processes to meet at {config.coordinator}")
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
@@ -46,48 +49,41 @@ def joined(config: Config) -> Iterator[None]:
         )
     except ValueError as error:
         sys.exit(f"error: {error} Give --coordinator HOST:PORT, --num_processes and --process_id")
-    if jax.process_index() > 0:  # when a whole job is stopped, process 0 needs us in order to save
+    config = flags.from_dict(
+        json.loads(_broadcast(json.dumps(dataclasses.asdict(config)).encode()))
+    )
+    if jax.process_index() == 0:
+        threading.Thread(target=_keep_alive, daemon=True).start()
+    else:  # when a whole job is stopped, process 0 needs the others in order to save
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, frame: signal.signal(number, signal.SIG_DFL))
     try:
-        yield
+        yield config
     except SystemExit as end:
         if jax.process_index() == 0:
-            _tell("exit", (end.code,))
+            _turn.acquire()  # for good: nothing may follow this
+            _announce("exit", (end.code,))
         raise
-    except BaseException:  # JAX's orderly shutdown would wait for processes that are stuck or dead
-        traceback.print_exc()
-        os._exit(1)
+    except BaseException:
+        _abandon()
 
 
 class Mirror:
     """Stands in for `target` on process 0. Arguments are JSON values, arrays and batches."""
 
     def __init__(self, target: Any) -> None:
-        self._target, self._last = target, time.monotonic()
+        self._target = target
 
     def __getattr__(self, name: str) -> Any:
         if not inspect.ismethod(member := getattr(self._target, name)):
             return member
 
         def mirrored(*args: Any) -> Any:
-            _tell(name, args)
-            return member(*args)
+            with _turn:
+                _announce(name, args)
+                return member(*args)
 
         return mirrored
-
-    def keep_alive(self) -> None:
-        """Call while waiting, or the others' wait for the next call would time out."""
-        if time.monotonic() - self._last > _IDLE_SECS:
-            _tell("", ())
-            self._last = time.monotonic()
-
-
-def _tell(name: str, args: tuple) -> None:
-    if jax.process_count() > 1:
-        arrays = io.BytesIO()
-        header = json.dumps([name, _flatten(args, arrays)]).encode()
-        _broadcast(header + b"\n" + arrays.getvalue())
 
 
 def follow(target: Any) -> int:
@@ -100,6 +96,30 @@ def follow(target: Any) -> int:
             return args[0]
         if name:
             getattr(target, name)(*args)
+
+
+def _keep_alive() -> None:
+    """While process 0 waits for rollouts or a disk, the others' wait must not time out."""
+    try:
+        while True:
+            time.sleep(2)
+            with _turn:
+                _announce("", ())
+    except BaseException:
+        _abandon()
+
+
+def _abandon() -> NoReturn:
+    """JAX's orderly shutdown would wait for processes that are stuck or dead."""
+    traceback.print_exc()
+    os._exit(1)
+
+
+def _announce(name: str, args: tuple) -> None:
+    if jax.process_count() > 1:
+        arrays = io.BytesIO()
+        header = json.dumps([name, _flatten(args, arrays)]).encode()
+        _broadcast(header + b"\n" + arrays.getvalue())
 
 
 def _broadcast(data: bytes) -> bytes:

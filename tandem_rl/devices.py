@@ -60,6 +60,8 @@ def to_host(mesh: Mesh, x: jax.Array) -> np.ndarray:
     """With several processes, all of them must call this."""
     if not x.is_fully_addressable:
         x = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(x)
+    elif mesh.size > 1 or mesh.devices.flat[0].platform != "cpu":
+        x = jnp.copy(x)  # or JAX would keep the host copy for as long as x lives
     return np.asarray(x)
 
 

@@ -6,6 +6,7 @@ It runs on its own thread, so workers stay busy while the trainer computes.
 import itertools
 import queue
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -52,7 +53,7 @@ class Dispatcher:
         )
         self._changed = threading.Condition()  # guards everything here
         self._failure: BaseException | None = None
-        self._warned_of_length = False
+        self._warned_of_length, self._outage_ends = False, 0.0
         self.workers: dict[int, int] = {}  # the index of each admitted peer
         self.productive: set[int] = set()  # indices that delivered, until a reader clears them
         threading.Thread(target=self._run, daemon=True).start()
@@ -123,9 +124,12 @@ class Dispatcher:
 
     def _admit(self, peer: int, hello: dict[str, Any]) -> None:
         if hello["code"] != self._code:
+            ours, theirs = (
+                " ".join(code) or "no such flag" for code in (self._code, hello["code"])
+            )
             raise ValueError(
-                f"the run has {' '.join(self._code)}, and the worker {' '.join(hello['code'])}. "
-                "A worker only runs code that its own command line names: give it the same flags"
+                f"the run has {ours}, and the worker {theirs}. A worker only runs code that its "
+                "own command line names: give it the same --task and --reward, and the same files"
             )
         index, room = hello.get("index"), hello["room"]
         if index is None:
@@ -175,14 +179,19 @@ class Dispatcher:
 
     def _lose(self, peer: int, reason: str) -> None:
         index, held = self.workers.pop(peer), self._ledger.leave(peer)
+        rows = sorted({self._problem(ticket)[1] for ticket in held})
         if self._ledger.open:
-            say(f"worker {index} left ({reason}); {len(held)} tickets go to others")
+            say(f"worker {index} left ({reason}); its rows {rows} go to others. See its own log")
+        # One outage takes many workers, each inheriting the last one's tickets. It counts once.
+        if not held or time.monotonic() < self._outage_ends:
+            return
+        self._outage_ends = time.monotonic() + 2 * self._job.config.heartbeat_timeout_secs
         for ticket in held:
             ticket.losses += 1
             self._give_up_if_hopeless(ticket, f"Its workers vanish; see the log of worker {index}")
 
     def _give_up_if_hopeless(self, ticket: Ticket, why: str) -> None:
-        if ticket.hopeless:
+        if self._ledger.is_hopeless(ticket):
             problems, row = self._problem(ticket)
             raise UserError(
                 f"ticket {ticket.number} (row {row} of {problems.name}) keeps failing. {why}"

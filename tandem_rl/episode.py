@@ -4,6 +4,7 @@ An episode is append-only: sampled ids are never re-tokenized, and the mask is w
 are added, never worked out from their values.
 """
 
+import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -60,11 +61,14 @@ class Group:
     skipped: int = 0  # over-long prompts that this ticket drew first
     idle_seconds: float = 0.0  # the worker's, since its previous group
 
-    def log_lines(self, step: int, advantages: np.ndarray | None = None) -> Iterator[str]:
+    def log_lines(
+        self, step: int, temperature: float, advantages: np.ndarray | None = None
+    ) -> Iterator[str]:
         for i, episode in enumerate(self.episodes):
             line = {"format": FORMAT, "step": step, "ticket": self.ticket, "sample": i}
             line |= {"row": self.row, "worker": self.worker, "version": self.version}
             facts = {"advantage": None if advantages is None else float(advantages[i])}
+            facts["temperature"] = temperature
             facts |= {name: getattr(episode, name) for name in _FACTS}
             yield json.dumps(line | facts | {n: getattr(episode, n).tolist() for n in _ARRAYS})
 
@@ -96,9 +100,17 @@ def from_wire(
     return episodes
 
 
-def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
+def recorded_temperature(path: Path) -> float:
+    """That of the log's first episode. `read_log` is the one to report a broken line."""
     if not path.is_file():
         raise UserError(f"there is no file {path}; give a run's episodes.jsonl")
+    with path.open("rb") as file, contextlib.suppress(ValueError, TypeError, KeyError):
+        return float(json.loads(next(filter(bytes.strip, file), b""))["temperature"])
+    return 1.0
+
+
+def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
+    temperature = recorded_temperature(path)
     with path.open("rb") as file:
         for number, text in enumerate(file, 1):
             if not text.strip():
@@ -106,6 +118,7 @@ def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
             try:
                 line = json.loads(text)
                 _require(line.get("format", FORMAT) <= FORMAT, "it needs a newer Tandem")
+                _require(line.get("temperature", 1) == temperature, "the temperature changes here")
                 parts: dict[str, Any] = {n: np.array(line[n], _ARRAYS[n]) for n in _ARRAYS}
                 episode = Episode(**parts, **{n: line[n] for n in _FACTS if n in line})
                 _check(episode, vocabulary)

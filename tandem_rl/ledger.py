@@ -28,10 +28,6 @@ class Ticket:
     failed_on: list[int] = field(default_factory=list)
     losses: int = 0
 
-    @property
-    def hopeless(self) -> bool:
-        return len(self.failed_on) >= MAX_FAILURES or self.losses >= MAX_LOSSES
-
 
 class Ledger(Generic[Result]):
     def __init__(
@@ -44,6 +40,7 @@ class Ledger(Generic[Result]):
         self.open: dict[int, Ticket] = {}
         self.results: dict[int, Result] = {}  # until the trainer takes them
         self._room: dict[int, int] = {}  # the episodes that each worker can hold
+        self._proven: set[int | None] = set()  # workers that have delivered
         self._issued = step * batch_size
         self._evaluations = 0
 
@@ -100,12 +97,19 @@ class Ledger(Generic[Result]):
                 allowed = f"{ticket.oldest_version} to {self.version}"
                 raise ValueError(f"it used version {version}, but needs one from {allowed}")
             self.results[number] = result
+            self._proven.add(ticket.holder)
             del self.open[number]
 
     def fail(self, number: int, worker: int) -> None:
         if (ticket := self.open.get(number)) and ticket.holder == worker:
             ticket.failed_on.append(worker)
             ticket.holder = None
+
+    def is_hopeless(self, ticket: Ticket) -> bool:
+        """A worker that has never delivered may itself be broken, so others get their turn."""
+        all_tried = self._room.keys() <= set(ticket.failed_on)
+        failures = sum(all_tried or worker in self._proven for worker in ticket.failed_on)
+        return failures >= MAX_FAILURES or ticket.losses >= MAX_LOSSES
 
     def redraw(self, number: int) -> None:
         self.open[number].draw += 1

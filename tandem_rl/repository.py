@@ -1,5 +1,6 @@
 """Copies of a repository for the swe task, and the verdict of its tests on an agent's changes."""
 
+import contextlib
 import filecmp
 import fnmatch
 import functools
@@ -13,11 +14,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tandem_rl import generated
+from tandem_rl.console import warn
 from tandem_rl.sandbox import Sandbox
 
 # A path with a part like these is a test, configures pytest, or runs when Python starts.
 _NOT_SOURCE = (
-    "test tests test_*.py *_test.py tests.py conftest.py pytest.ini .pytest.ini pytest.toml "
+    "test_*.py *_test.py tests.py conftest.py pytest.ini .pytest.ini pytest.toml "
     ".pytest.toml tox.ini setup.cfg pyproject.toml sitecustomize* usercustomize* *.pth *.pyc "
     "__pycache__ *.dist-info *.egg-info .git .pytest_cache"
 ).split()
@@ -29,7 +31,7 @@ _RUNNER = """
 import json, os, sys
 sys.path = [entry for entry in sys.path if entry]
 import pytest
-report, files = sys.argv[1], json.load(sys.stdin)
+report, files = sys.argv.pop(), json.load(sys.stdin)
 sys.path[:0] = [os.getcwd(), os.path.abspath("src")]
 passed, spoiled = set(), set()
 class Recorder:
@@ -107,12 +109,18 @@ def apply_patch(folder: Path, patch: str) -> None:
 def _sources(root: Path, tests: list[str]) -> Iterator[Path]:
     """Regular files only: a link that an agent made is never followed."""
     test_files = {Path(test.partition("::")[0]) for test in tests}
+    # A package may have a source folder named test, as Django does.
+    above = {folder for file in test_files for folder in file.parents}
+    test_folders = {Path("test"), Path("tests"), *(f for f in above if f.name in ("test", "tests"))}
 
     def is_source(name: str) -> bool:
         return not any(fnmatch.fnmatch(name, pattern) for pattern in _NOT_SOURCE)
 
     for parent, folders, names in os.walk(root):
-        folders[:] = filter(is_source, folders)
+        here = Path(parent).relative_to(root)
+        folders[:] = (
+            name for name in folders if is_source(name) and here / name not in test_folders
+        )
         for path in (Path(parent, name) for name in filter(is_source, names)):
             if (
                 not path.is_symlink()
@@ -147,7 +155,11 @@ def passing(sandbox: Sandbox, tests: list[str], seconds: float) -> set[str]:
     files = json.dumps(sorted({test.partition("::")[0] for test in tests}))
     report = sandbox.folder / f".report-{os.urandom(8).hex()}"
     script = 'exec "$(command -v python || command -v python3)" -c "$@"'
-    sandbox.run(script, _RUNNER, report.name, stdin=files, seconds=seconds)
+    output, _ = sandbox.run(script, _RUNNER, report.name, stdin=files, seconds=seconds, keep=600)
+    passed: set[str] = set()
     if not report.is_symlink() and report.is_file() and report.stat().st_size < _SOURCE_BYTES:
-        return set(json.loads(report.read_bytes()))
-    return set()
+        with contextlib.suppress(ValueError, TypeError):
+            passed = set(json.loads(report.read_bytes()))
+    if not passed:  # the agent may have broken everything, or the set-up may be what is broken
+        warn(f"no test at all passed, among {files:.200}:\n{output}")
+    return passed

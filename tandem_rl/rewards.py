@@ -39,9 +39,7 @@ def numeric_answer(completions: list[Any], answer: list[Any], **columns: Any) ->
         except ValueError:
             scores.append(None)
             continue
-        found = _NUMBER.finditer(_final_part(without_thinking(reply or "")))
-        last = [*found][-1:]
-        scores.append(float(bool(last) and _value(last[0]) == expected))
+        scores.append(float(_final_number(without_thinking(reply or ""), last=True) == expected))
     return scores
 
 
@@ -50,27 +48,31 @@ def gold_number(gold: Any) -> Fraction | int:
     text = str(gold)
     if text.isdecimal():
         return int(text)
-    found = list(_NUMBER.finditer(_final_part(text)))
-    if len(found) != 1 or isinstance(gold, bool) or (value := _value(found[0])) is None:
+    if (value := _final_number(text, last=False)) is None:
         raise ValueError(
             f"the answer {text[-60:]!r} is not one number; put it after ####, or give a --reward"
         )
     return value
 
 
-def _final_part(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text.replace("\u2212", "-"))
-    text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u202f])(?=\d{3})", ",", text).replace("\\$", "$")
+def _final_number(text: str, last: bool) -> Fraction | None:
+    """Without a box or ####, takes the `last` number, or else only a number that stands alone."""
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text.replace("\u2212", "-").replace("\\$", "$"))
+    text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
+    text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u202f])(?=\d{3})", ",", text)
     if "\\boxed{" in text:
-        inside, depth = text.rpartition("\\boxed{")[2], 1
-        for brace in re.finditer("[{}]", inside):
+        text, depth = text.rpartition("\\boxed{")[2], 1
+        for brace in re.finditer("[{}]", text):
             depth += 1 if brace[0] == "{" else -1
             if not depth:
-                return inside[: brace.start()]
-        return inside
-    if "####" in text and (first := _NUMBER.search(text.rpartition("####")[2])):
-        return first[0]
-    return text
+                text = text[: brace.start()]
+                break
+        text, last = text.rpartition("=")[2], False
+    elif "####" in text and (first := _NUMBER.search(text.rpartition("####")[2])):
+        return _value(first)
+    found = list(_NUMBER.finditer(text))
+    alone = len(found) == 1 and not re.search(r"\\sqrt|\\pi|[√π]", text)
+    return _value(found[-1]) if found and (last or alone) else None
 
 
 def _value(number: re.Match[str]) -> Fraction | None:

@@ -8,6 +8,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,9 +17,10 @@ from typing import Any
 
 from tandem_rl import flags
 from tandem_rl.config import FIXED, Config
-from tandem_rl.console import UserError
+from tandem_rl.console import UserError, warn
 from tandem_rl.episode import FORMAT
 from tandem_rl.pretrained import Tensors, read_json, write_tensors
+from tandem_rl.user_code import fingerprints
 
 LOGS = ("metrics.jsonl", "episodes.jsonl")
 
@@ -80,7 +82,7 @@ class RunFolder:
         """Locks the folder and finds where to resume. Changes nothing in it until `begin`."""
         self.path, self._config = Path(config.output_dir).expanduser(), config
         self._record = {"format": FORMAT, **dataclasses.asdict(config)}
-        self._record["dataset_sha256"] = dataset_fingerprint
+        self._record |= {"dataset_sha256": dataset_fingerprint, "code": fingerprints(config)}
         self.path.mkdir(parents=True, exist_ok=True)
         self._lock = (self.path / ".lock").open("a")
         try:
@@ -106,11 +108,18 @@ class RunFolder:
             raise UserError(f"{self.path} was written by a newer Tandem; upgrade to resume it")
         if self.checkpoint:
             self._check_same_run(before)
+        elif "model" in taken:
+            raise UserError(
+                f"{self.path} has a model but no checkpoint to resume; choose another --output_dir"
+            )
 
     def _check_same_run(self, before: dict[str, Any]) -> None:
         now, fix = json.loads(json.dumps(self._record)), "or start afresh in another --output_dir"
         for name in flags.in_scope(FIXED):
-            if before.get(name, now[name]) != now[name]:
+            was, is_now = before.get(name, now[name]), now[name]
+            if name in ("task", "reward"):  # their files may move
+                was, is_now = (re.sub(r"[^']*\.py:", "", repr(spec)) for spec in (was, is_now))
+            if was != is_now:
                 raise UserError(
                     f"{self.path} was trained with --{name} {before[name]!r}, not {now[name]!r}. "
                     f"Change it back to resume, {fix}"
@@ -119,6 +128,8 @@ class RunFolder:
             raise UserError(
                 f"--dataset has other rows than {self.path} trained on; restore it, {fix}"
             )
+        if before.get("code") != now["code"]:
+            warn("the --task or --reward file has changed since this run was saved")
         if self.state["step"] > self._config.max_steps:
             raise UserError(
                 f"{self.path} is at step {self.state['step']}; raise --max_steps, {fix}"

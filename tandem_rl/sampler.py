@@ -139,17 +139,24 @@ class Sampler:
     def _forward(
         self, weights: Weights, chosen: list[Sequence], prefill: bool
     ) -> tuple[Array, dict[Sequence, int]]:
-        """Caches the chosen sequences' new tokens. Says where in x each one's last token is."""
+        """Caches the chosen sequences' new tokens. Says where in x each one's last token is.
+
+        tree node   0  1  2  3  4     two sequences that share nodes 0 and 1, ending at 2 and 4
+        pool row    7  9  0  0  0     0 is "not cached yet"; these nodes are given fresh rows ...
+        place in x        0  1  2     ... and are the queries
+        """
+        # Any sequence with the same weights can lend the rows of a prefix that it has cached.
         lenders = [s for s in self._sequences if prefill and s.weights is weights and len(s.rows)]
         tree = batching.prefix_tree(
             [s.tokens for s in chosen] + [s.tokens[: len(s.rows)] for s in lenders]
         )
-        rows = np.zeros(len(tree.tokens), np.int32)  # row 0 means "none", and takes the padding
+        rows = np.zeros(len(tree.tokens), np.int32)
         for sequence, path in zip(chosen + lenders, tree.paths, strict=True):
             rows[path[: len(sequence.rows)]] = sequence.rows
         tips = [path[-1] for path in tree.paths[: len(chosen)]]
         mesh = self.model.mesh
-        queries = np.union1d(np.flatnonzero(rows == 0), tips)[: PREFILL_TOKENS * mesh.size]
+        queries = np.union1d(np.flatnonzero(rows == 0), tips)
+        queries = queries[: PREFILL_TOKENS * mesh.size]  # parents come first; the rest can wait
         fresh = queries[rows[queries] == 0]
         rows[fresh] = self._allocate(len(fresh), weights[EMBEDDING].dtype)
 
@@ -183,7 +190,7 @@ class Sampler:
         sequence.answered.set()
 
     def _allocate(self, count: int, dtype: jnp.dtype) -> np.ndarray:
-        if len(self._free) < count:  # a row is free if no open sequence holds it
+        if len(self._free) < count:  # free: no open sequence holds it, and not 0, for padding
             held = np.unique(np.concatenate([[0], *(s.rows for s in self._sequences)]))
             size = len(self._cache[0][0]) if self._cache else 0
             if len(held) + count > size:

@@ -129,6 +129,9 @@ class RepairEnv:
             fresh = Path(shutil.copytree(self._original, Path(scratch, "repo"), symlinks=True))
             if self._test_patch:
                 repository.apply_patch(fresh, self._test_patch)
+            for test in self._tests:
+                if not (fresh / test.partition("::")[0]).is_file():
+                    raise ValueError(f"{test} is not in the repository; list pytest ids")
             patched = repository.source_changes(self._original, fresh, self._tests)
             try:
                 changes = repository.source_changes(

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
-_JSON_TYPES |= {list: "array", tuple: "array", dict: "object"}
+_JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}
 _CALL = re.compile(
     r"<function=(?P<name>[^>\n]*)>(?P<body>.*?)(?P<closed></function>|\Z)"
     r"|<tool_call>(?!\s*<function=)(?P<json>.*?)(?:</tool_call>|\Z)",
@@ -40,6 +40,9 @@ def schema(function: Callable) -> dict[str, Any]:
     parameters = {"type": "object", "properties": properties}
     parameters |= {"required": required} if required else {}
     tool = {"name": function.__name__, "description": summary.strip(), "parameters": parameters}
+    if "return" in hints:
+        note = described.get("Returns", "").strip()
+        tool["return"] = _type(hints["return"]) | ({"description": note} if note else {})
     return {"type": "function", "function": tool}
 
 

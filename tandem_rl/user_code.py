@@ -11,16 +11,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
 
-BUILTIN_TASKS = ("math", "calculator", "swe")
+HARMLESS_TASKS = ("math", "calculator")  # a worker takes these on the trainer's word
+BUILTIN_TASKS = (*HARMLESS_TASKS, "swe")
 
 
 class TimeLimitError(Exception):
@@ -45,7 +46,8 @@ def fingerprints(config: Config) -> list[str]:
             path, name = _locate(spec)
             digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
             spec = f"FILE.py:{name} (content {digest[:12]})"
-        named.append(f"--{flag} {spec}")
+        if spec not in HARMLESS_TASKS:
+            named.append(f"--{flag} {spec}")
     return named
 
 
@@ -91,6 +93,8 @@ class Caller:
     The thread stays the same from call to call, as SQLite connections and browsers require.
     """
 
+    _waiting: ClassVar[set[queue.SimpleQueue]] = set()
+
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue | None = None
 
@@ -98,14 +102,26 @@ class Caller:
         if self._calls is None:
             self._calls = queue.SimpleQueue()
             threading.Thread(target=self._serve, args=[self._calls], daemon=True).start()
-        future: Future = Future()
-        with _watchdog(seconds):
-            self._calls.put((future, functools.partial(function, *args, **kwargs)))
-            if not wait([future], seconds).done:
-                self.__exit__()
-                name = getattr(function, "__qualname__", function)
-                raise TimeLimitError(f"{name} did not return within its limit of {seconds:g} s")
-        return future.result()
+        outcome: queue.SimpleQueue = queue.SimpleQueue()  # (result, error)
+        self._waiting.add(outcome)
+        try:
+            with _watchdog(seconds):
+                self._calls.put((outcome, functools.partial(function, *args, **kwargs)))
+                result, error = outcome.get(timeout=seconds)
+        except queue.Empty:
+            name = getattr(function, "__qualname__", function)
+            error = TimeLimitError(f"{name} did not return within its limit of {seconds:g} s")
+        self._waiting.discard(outcome)
+        if isinstance(error, TimeLimitError | CancelledError):
+            self.__exit__()  # the thread is still busy, so the next call gets a new one
+        if error:
+            raise error
+        return result
+
+    @classmethod
+    def cancel_all(cls) -> None:
+        for outcome in cls._waiting.copy():
+            outcome.put((None, CancelledError()))
 
     def __enter__(self) -> "Caller":
         return self
@@ -117,13 +133,13 @@ class Caller:
 
     @staticmethod
     def _serve(calls: queue.SimpleQueue) -> None:
-        for future, call in iter(calls.get, None):
+        for outcome, call in iter(calls.get, None):
             try:
-                future.set_result(resolved(call()))
-            except SystemExit as error:
-                future.set_exception(RuntimeError(f"the code called exit({error.code!r})"))
-            except BaseException as error:
-                future.set_exception(error)
+                outcome.put((resolved(call()), None))
+            except Exception as error:
+                outcome.put((None, error))
+            except BaseException as error:  # such as exit(), which is not the worker's to obey
+                outcome.put((None, RuntimeError(f"the code raised {error!r}")))
 
 
 _lock = threading.Lock()

@@ -23,7 +23,7 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError
 from tandem_rl.dispatch import Dispatcher, Job
 
-HELLO = {"room": 99, "code": ["--task math"]}
+HELLO = {"room": 99, "code": []}
 FRAME = b"".join(comms._encode(Message({"kind": "x", "é": [1]}, {"a": np.eye(2, dtype="f")})))
 
 
@@ -253,7 +253,7 @@ def test_idle_strangers_are_dropped_and_cannot_starve_a_worker(serve, monkeypatc
 
 def test_a_wrong_secret_or_other_code_is_refused(serve, monkeypatch):
     server, _ = serve()
-    with pytest.raises(RefusedError, match=r"--task math.*--task swe"):
+    with pytest.raises(RefusedError, match=r"no such flag.*--task swe"):
         Client(server.address, HELLO | {"code": ["--task swe"]})
     monkeypatch.setenv("TANDEM_TOKEN", "another")
     with pytest.raises(RefusedError, match="TANDEM_TOKEN"):

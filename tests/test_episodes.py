@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import pytest
-from helpers import END, PLUGINS, call, make_player, play, script, ticket
+from helpers import END, PLUGINS, call, make_player, play, script, ticket, until
 from test_model import assert_true_logprobs
 from tokenizers import Tokenizer, processors
 
@@ -91,6 +91,15 @@ def test_each_limit_has_its_status_and_every_environment_is_closed(tiny, overlon
     assert len(group[2].tokens) - group[2].prompt_length == 400
     assert group[2].tokens[-1] != END
     assert len(closed) == 4
+
+
+def test_closing_interrupts_a_tool_and_still_cleans_up(tiny):
+    closed = user_code.load(SHOP).closed
+    closed.clear()
+    player, weights = make_player(tiny, task=SHOP)
+    script(player, [call("buy", item="time")])
+    player.start(ticket(), weights)
+    assert until(lambda: player.close() or closed, 10)
 
 
 def test_the_episode_time_limit_stops_decoding(tiny):
@@ -189,6 +198,10 @@ def test_a_failing_reward_is_an_error_and_never_a_zero(tiny, name, error):
         (r"\boxed{1} \boxed{\frac{1}{2}} in 3 steps", "0.5", 1),
         (r"\boxed{1{,}200} #### 5", "a 3 b\n#### 1,200", 1),
         (r"\boxed{} 5", 5, 0),
+        (r"\boxed{17, 18}", 18, 0),
+        (r"\boxed{\sqrt{3}}", 3, 0),
+        (r"\boxed{1\frac{1}{2}}", 5.5, 0),
+        (r"\boxed{3 + 4 = 7 \text{ cats}}", 7, 1),
         ("#### 7 after 3 tries", 7, 1),
         ("<think>4</think>no idea", 4, 0),
         ("<think>surely 4", 4, 0),

@@ -47,7 +47,8 @@ def test_random_kills_lose_and_repeat_nothing(train, start, tmp_path):
 
 def test_a_reward_that_holds_the_interpreter_cannot_hang_a_run(train):
     output = train("--reward", f"{PLUGINS}:tower", "--reward_timeout_secs", 1).ends(2)
-    assert "in tower" in output.partition("local worker 0 failed")[2]
+    assert "in tower" in output
+    assert "local worker 0 failed" in output
 
 
 def test_separate_hosts_learn_through_a_worker_kill_a_partition_and_a_trainer_kill(

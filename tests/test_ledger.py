@@ -102,9 +102,11 @@ def test_a_failed_ticket_tries_another_worker_and_then_gives_up():
     ledger.join(1, 99)
     for holder in (0, 1, 0):
         (ticket,) = ledger.assign()
-        assert (ticket.holder, ticket.hopeless) == (holder, False)
+        assert (ticket.holder, ledger.is_hopeless(ticket)) == (holder, False)
         ledger.fail(0, holder)
-    assert ticket.hopeless
+    assert ledger.is_hopeless(ticket)
+    ledger.join(2, 99)
+    assert not ledger.is_hopeless(ticket)  # neither of the others has ever delivered anything
 
 
 @pytest.mark.parametrize("version", [3, 6])

@@ -43,9 +43,16 @@ def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
 
 def test_a_long_prompt_is_shared_even_beyond_the_budget():
     group = [np.int32([1] * 500 + [i] * 10) for i in range(2, 10)]
-    assert batching.count_fitting(group, budget=100) == 8
-    assert batching.count_fitting(group, budget=100, most=3) == 3
-    assert batching.count_fitting([np.int32([i] * 40) for i in range(9)], budget=130) == 3
+    unrelated = [np.int32([i] * 40) for i in range(9)]
+    assert list(map(len, batching.in_packs([group], np.asarray, 100))) == [8]
+    assert list(map(len, batching.in_packs([group], np.asarray, 100, most=3))) == [3, 3, 2]
+    assert list(map(len, batching.in_packs([unrelated], np.asarray, 130))) == [3, 3, 3]
+
+
+def test_training_starts_before_the_last_group_arrives():
+    arrivals = iter([np.int32([i] * 40)] for i in range(9))
+    assert len(next(batching.in_packs(arrivals, np.asarray, 300))) == 2
+    assert len(list(arrivals)) == 7
 
 
 @pytest.mark.parametrize("in_pieces", [False, True])
