@@ -96,7 +96,7 @@ def test_a_second_update_is_clipped_against_the_start_with_kl_on_tied_groups(tin
     line = assert_slow_gradient(learner, start)
     assert 0 < line["clip_fraction"] < 1
     assert line["episodes_trained"] == 7
-    learner.end_step(True)
+    learner.undo_step()
     np.testing.assert_equal(jax.device_get(learner.parts["policy"]), jax.device_get(start))
     assert learner.updates == 0
     assert not any(moment.any() for moment in learner.parts["mu"].values())
