@@ -52,12 +52,12 @@ def long_episode(base: dict[str, Any], cache: str) -> None:
     import trainer_worker
     from tandem_rl import config, devices, episode, metrics, pretrained
 
-    settings, source = config.Config(), pretrained.Pretrained(str(base["model_id"]))
-    devices.prepare(settings)
+    devices.prepare(settings := config.Config())
+    source = pretrained.Pretrained(str(base["model_id"]))
     learner = trainer_worker.Learner(settings, devices.mesh_for(settings))
     learner.build(json.dumps(source.config), 0)
     for name, tensor in source.tensors():
-        learner.load("master", name, tensor)
+        learner.load("master", name, tensor.astype(np.float32))
     record, started = episode.Episode(), time.monotonic()
     record.append([1] * 64)
     record.append(np.random.default_rng(0).integers(0, 49152, 8128).tolist(), [-10.0] * 8128)

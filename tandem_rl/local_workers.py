@@ -1,5 +1,6 @@
 """The rollout workers that the trainer starts on its own machine, and restarts when they die."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -42,8 +43,11 @@ class LocalWorker:
         warn(f"local worker {self._index} ended with status {status}; starting it again")
         self._start()
 
-    def stop(self) -> None:
+    def stop(self, leaving: bool = False) -> None:
+        """A worker that is `leaving`, as it was told that the run is over, gets time to."""
         assert self._process.stdin
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2 * leaving)
         self._process.stdin.close()
         try:
             self._process.wait(10)

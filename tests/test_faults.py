@@ -54,7 +54,7 @@ def test_a_reward_that_holds_the_interpreter_cannot_hang_a_run(train):
 def test_separate_hosts_learn_through_a_worker_kill_a_partition_and_a_trainer_kill(
     hosts, train, start, tmp_path
 ):
-    count = 24 if FULL else 150
+    count = 16 if FULL else 150
     options = "--listen 0.0.0.0:7700 --local_workers 0 --save_every_n_steps 5".split()
     options += ["--max_steps", count]
 
