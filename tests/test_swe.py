@@ -7,16 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
-from helpers import call, make_player, play, script, ticket, until
-from test_learner import make_learner
+from helpers import END, call, exported, lines, make_player, play, script, steps, ticket, until
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
-import trainer_worker
-from tandem_rl import flags, generated, sandbox
+from tandem_rl import flags, generated, sandbox, synthetic
 from tandem_rl.console import UserError
-from tandem_rl.episode import Group
-from tandem_rl.metrics import Tally
 from tandem_rl.swe import RepairEnv
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
@@ -68,7 +67,7 @@ def fix(name):
 
 @needs_bubblewrap
 @pytest.mark.parametrize("name", ROWS)
-def test_the_recipe_rewards_a_repair_and_mixed_rewards_make_an_update(tiny, name):
+def test_the_recipe_rewards_a_repair(tiny, name):
     recipe = vars(flags.parse(["--recipe", "deepswe", "--max_turns", "3"], "")[0])
     del recipe["model_id"]
     player, weights = make_player(tiny, **recipe)
@@ -80,16 +79,44 @@ def test_the_recipe_rewards_a_repair_and_mixed_rewards_make_an_update(tiny, name
     outcomes = [("finished", 1), ("finished", 0), ("out_of_turns", 0)]
     assert [(e.status, e.reward) for e in episodes] == outcomes
     assert FIXES[name][0] in episodes[0].messages[3]["content"]
-    if name == "median":
-        advantage = trainer_worker.group_advantages(player.config, Group(0, 0, 0, 0, episodes))
-        assert advantage.tolist() == pytest.approx([1, -0.5, -0.5])
-        learner = make_learner(tiny, loss_agg_mode=recipe["loss_agg_mode"])
-        before = learner.fetch("master", "model.norm.weight")
-        examples = [list(zip(episodes[:2], advantage, strict=False))]
-        assert (
-            learner.update(trainer_worker.sum_gradient(learner, examples, Tally()), 1e-3, True) > 0
-        )
-        assert (learner.fetch("master", "model.norm.weight") != before).all()
+
+
+def write_dice_model(folder, replies):
+    """A Qwen3 checkpoint that says one of the replies, each a single token, and ends its turn."""
+    synthetic.write(folder, tie_word_embeddings=False)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(replies)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ids, weights = (
+        list(map(tokenizer.token_to_id, replies)),
+        load_file(folder / "model.safetensors"),
+    )
+    for name in weights:
+        weights[name] *= not ("o_proj" in name or "down_proj" in name)  # the layers add nothing
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:], embedding[ids] = np.eye(2, 32)
+    head[ids], head[END] = 5 * np.eye(2, 32)
+    save_file(weights, folder / "model.safetensors")
+    return folder
+
+
+@needs_bubblewrap
+def test_the_recipe_runs_through_both_scripts_with_sampled_tool_calls(start, tmp_path):
+    replies = [fix("median"), call("execute_bash", cmd="pwd"), call("finish")]
+    model = write_dice_model(tmp_path / "dice", replies)
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS["median"]))
+    scaled = "--recipe deepswe --dataset rows.json --batch_size 1 --max_steps 1 --max_turns 4"
+    where = "--model_id", model, "--output_dir", "run", "--listen", "127.0.0.1:0"
+    start("trainer_worker.py", *scaled.split(), *where).ends()
+    episodes, (step,) = lines(tmp_path / "run/episodes.jsonl"), steps(tmp_path / "run")
+    for e in episodes:
+        repaired = [m["content"] for m in e["messages"]].count(replies[0]) == 1  # twice spoils it
+        assert e["reward"] == (repaired and e["status"] == "finished")
+    assert {e["reward"] for e in episodes} == {0, 1}
+    assert any(m["content"].strip() == "/testbed" for e in episodes for m in e["messages"])
+    assert step["logprob_gap"] < 1e-4
+    before = load_file(model / "model.safetensors")["lm_head.weight"]
+    assert np.abs(exported(tmp_path / "run")["lm_head.weight"] - before).max() > 5e-7
 
 
 @needs_bubblewrap
