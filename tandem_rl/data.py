@@ -128,6 +128,8 @@ def _prompt(value: Any) -> str | list[dict[str, Any]]:
         with contextlib.suppress(ValueError):  # a table's cell can only hold messages as JSON
             value = json.loads(value)
     if isinstance(value, str):
+        if len(value) < 20 and _plain(value) in ("total", "grandtotal"):
+            raise ValueError("this is a spreadsheet's total and not a problem; remove the row")
         return value
     if not is_messages(value):
         raise ValueError(

@@ -48,16 +48,19 @@ def gold_number(gold: Any) -> Fraction | int:
     text = str(gold)
     if text.isdecimal():
         return int(text)
-    if (value := _final_number(text, last=False)) is None:
+    doubtful = re.fullmatch(r"\([^a-z]*\)|.*\d-|#[A-Z].*", text.strip())  # (5), 5- and #DIV/0!
+    if doubtful or (value := _final_number(text, last=False)) is None:
         raise ValueError(
-            f"the answer {text[-60:]!r} is not one number; put it after ####, or give a --reward"
+            f"the answer {text[-60:]!r} is not one plain number; put one after ####, "
+            "or give a --reward"
         )
     return value
 
 
 def _final_number(text: str, last: bool) -> Fraction | None:
     """Without a box or ####, takes the `last` number, or else only a number that stands alone."""
-    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text.replace("\u2212", "-").replace("\\$", "$"))
+    text = re.sub("[\u2212\u2013]", "-", text).replace("\\$", "$")
+    text = re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text)
     text = re.sub(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}", r"\1/\2", text)
     text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u202f])(?=\d{3})", ",", text)
     if "\\boxed{" in text:

@@ -134,8 +134,9 @@ def _find_header(
 
 def _decimal_comma(where: str, cell: str) -> str:
     """Spreadsheets separate with semicolons where 1,5 means one and a half."""
-    if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell):
-        raise UserError(f"{where}: is {cell} a decimal or thousands? Write it without the comma")
+    if re.fullmatch(r"[-+]?[1-9]\d{0,2}[,.]\d{3}", cell):
+        whole = re.sub("[,.]", "", cell)
+        raise UserError(f"{where}: is {cell} a decimal or thousands? Write {cell}0 or {whole}")
     return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d+,\d+", cell) else cell
 
 

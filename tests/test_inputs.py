@@ -1,5 +1,6 @@
 """Datasets, flags and recipes."""
 
+import io
 import json
 import re
 import types
@@ -10,7 +11,7 @@ import pytest
 import trainer_worker
 from tandem_rl import data, devices, flags, generated
 from tandem_rl.config import Config
-from tandem_rl.console import UserError
+from tandem_rl.console import UserError, say
 from tandem_rl.rewards import gold_number
 
 ROWS = [{"prompt": "Café: 1, and 2?", "answer": "3"}, {"prompt": "Half\nof 3?", "answer": "1.5"}]
@@ -68,7 +69,12 @@ def test_parquet_messages_and_named_columns(tmp_path):
         ("a.csv", CSV + "1, and 2,3\n", "line 5: 3 cells"),
         ("a.csv", CSV + '"open,3\n', "line 5: .*quotation"),
         ("a.csv", CSV + ",3\n", "line 5: the prompt is empty"),
-        ("a.csv", CSV + "x,3 or 4\n", "line 5: .*not one number"),
+        ("a.csv", CSV + "x,3 or 4\n", "line 5: .*not one plain number"),
+        ("a.csv", CSV + "x,(12)\n", "line 5: .*not one plain number"),
+        ("a.csv", CSV + "x,12-\n", "line 5: .*not one plain number"),
+        ("a.csv", CSV + "x,#DIV/0!\n", "line 5: .*not one plain number"),
+        ("a.csv", CSV + "Total,4.5\n", "line 5: .*spreadsheet's total"),
+        ("a.csv", "prompt;answer\nx;1.500", "line 2: is 1.500 a decimal"),
         ("a.csv", "prompt;answer\nx;1,500", "line 2: is 1,500 a decimal"),
         ("a.csv", "question,problem,answer\na,b,1", "--prompt_column"),
         ("a.csv", "text,answer\na,1", "no prompt column"),
@@ -80,6 +86,12 @@ def test_parquet_messages_and_named_columns(tmp_path):
 def test_a_broken_file_is_named_with_its_line_and_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         load(tmp_path / name, content)
+
+
+def test_any_text_can_be_printed_and_none_steers_the_terminal():
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="latin-1")
+    say("é\u4e2d\ud800\x1b[2J", terminal)
+    assert terminal.buffer.getvalue() == b"\xe9\\u4e2d\\ud800\\x1b[2J\n"
 
 
 def test_each_epoch_and_each_run_of_replacements_covers_every_row():
