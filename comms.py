@@ -301,7 +301,7 @@ class Server:
         self._frozen: Arrays = {}
         self._latest = _Snapshot(_NO_VERSION, {}, [])
         self._farewell: Message | None = None
-        self._synced_to_departed = np.zeros(2)
+        self._counted = np.zeros(2)  # how much of the present peers' `synced` has been reported
 
     def start(self, frozen: Arrays) -> None:
         """Begins to accept workers. Each is sent the `frozen` weights once."""
@@ -335,11 +335,12 @@ class Server:
             for peer in self._versions:
                 self._peers[peer].outbox.put(self._sync(peer))
 
-    @property
-    def synced(self) -> np.ndarray:
-        """The bytes of weights sent so far, and the seconds that took, summed over workers."""
+    def take_synced(self) -> tuple[int, float]:
+        """The bytes of weights sent since the last call, and the seconds taken, over all peers."""
         with self._lock:
-            return self._synced_to_departed + sum(link.synced for link in self._peers.values())
+            now = sum((link.synced for link in self._peers.values()), np.zeros(2))
+            (sent, seconds), self._counted = now - self._counted, now
+        return int(sent), float(seconds)
 
     def close(self, farewell: dict[str, Any] | None, patience: float = 5) -> None:
         """Without a farewell, workers wait for the trainer to come back."""
@@ -413,7 +414,7 @@ class Server:
             with self._lock:
                 self._strangers.pop(peer, None)
                 self._versions.pop(peer, None)
-                self._synced_to_departed += link.synced
+                self._counted -= link.synced
                 was_peer = self._peers.pop(peer, None)
             link.hang_up()
             link.socket.close()

@@ -143,11 +143,10 @@ def test_deltas_go_to_current_workers_and_full_copies_to_new_ones(serve):
     client, first, _ = join(server)
     new = np.zeros(5000, np.float32)
     new[777] = -0.0
-    assert until(lambda: server.synced[0] > 20000)
-    before = server.synced[0]
+    assert server.take_synced()[0] > 20000
     dispatcher.publish(1, {"w": new})
     second = client.receive()
-    assert server.synced[0] - before < 400
+    assert 0 < server.take_synced()[0] < 400
     assert second.arrays["base"] is first.arrays["base"]
     assert first.arrays["w"].tobytes() != new.tobytes() == second.arrays["w"].tobytes()
     late = Client(server.address, HELLO)

@@ -156,7 +156,7 @@ def test_a_lora_run_exports_a_merged_model_and_a_peft_adapter(train, tiny, tmp_p
     )
     assert (
         steps(run)[-1]["bytes_synced"]
-        < 2.5 * adapter_bytes
+        < 1.5 * adapter_bytes
         < (tiny / "model.safetensors").stat().st_size
     )
 
