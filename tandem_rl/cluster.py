@@ -40,6 +40,8 @@ def joined(config: Config) -> Iterator[Config]:
         return
     say(f"waiting up to 5 minutes for all trainer processes to meet at {config.coordinator}")
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
+    # In JAX 0.12, CPU processes deadlock in a collective that was loaded from the cache on disk.
+    jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(
             None if config.coordinator == "auto" else config.coordinator,
