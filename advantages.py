@@ -12,14 +12,20 @@ __all__ = ["drgrpo", "grpo", "rloo"]
 
 
 def grpo(rewards: ArrayLike) -> NDArray[np.float64]:
-    """(r - mean) / (sample standard deviation + 1e-6). Shao et al. 2024, DeepSeekMath."""
+    """(r - mean) / (sample standard deviation + 1e-6).
+
+    Group relative policy optimization: Shao et al. 2024, DeepSeekMath.
+    """
     centered, scored = _center(rewards)
     variance = np.square(centered).sum(axis=1, keepdims=True) / np.maximum(scored - 1, 1)
     return centered / (np.sqrt(variance) + 1e-6)
 
 
 def rloo(rewards: ArrayLike) -> NDArray[np.float64]:
-    """r - mean of the others, which is G / (G - 1) * (r - mean). Ahmadian et al. 2024."""
+    """r - mean of the others, which is G / (G - 1) * (r - mean).
+
+    REINFORCE leave-one-out: Ahmadian et al. 2024, Back to Basics.
+    """
     centered, scored = _center(rewards)
     return centered * scored / np.maximum(scored - 1, 1)
 

@@ -4,11 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-# A flag's scope:
-FIXED = "fixed"  # shapes what is learned, so it cannot change when a run resumes
-FREE = "free"  # the trainer's to set, and it may change when a run resumes
-LOCAL = "local"  # each process has its own
-OFFLINE = "offline"  # only for rollout_worker.py without a trainer
+FIXED, FREE, LOCAL, OFFLINE = "fixed", "free", "local", "offline"
+SCOPES = {
+    FIXED: "the trainer's flags that shape what is learned, and cannot change when a run resumes",
+    FREE: "the trainer's flags that may change when a run resumes",
+    LOCAL: "each process's own flags",
+    OFFLINE: "flags of rollout_worker.py without a trainer, besides the model's and episodes'",
+}
 
 
 def _flag(

@@ -76,16 +76,17 @@ def _load(name: str, config: Config, held_out: bool) -> Problems | None:
     rows = []
     for line, row in tables.read(Path(name).expanduser(), lambda cell: _plain(cell) in known):
         try:
+            columns = tuple(row)
             for role, choice in chosen.items():
-                if (column := _column(tuple(row), role, choice)) is not None:
+                if (column := _column(columns, role, choice)) is not None:
                     row[role] = row[column]
             if config.task in ("math", "calculator") or row.get("prompt"):
-                row["prompt"] = _prompt(_need(row, "prompt"))
+                row["prompt"] = _prompt(_need(row, "prompt", columns))
             if checks_numbers:
-                rewards.gold_number(_need(row, "answer"))
+                rewards.gold_number(_need(row, "answer", columns))
             if config.task == "swe":
                 for column in ("repo", "problem_statement", "FAIL_TO_PASS"):
-                    _need(row, column)
+                    _need(row, column, columns)
         except ValueError as error:
             raise UserError(f"{name}, line {line}: {error}") from None
         rows.append(row)
@@ -114,10 +115,11 @@ def _column(columns: tuple[str, ...], role: str, choice: str) -> str | None:
     return None
 
 
-def _need(row: Row, column: str) -> Any:
+def _need(row: Row, column: str, columns: tuple[str, ...]) -> Any:
     if column not in row:
         fix = f"name it with --{column}_column" if column in USUAL else "add it"
-        raise ValueError(f"no {column} column among {list(row)}; {fix}")
+        fix += ", or give a --reward" if column == "answer" else ""
+        raise ValueError(f"no {column} column among {list(columns)}; {fix}")
     if row[column] in (None, "", []):
         raise ValueError(f"the {column} is empty; fill it in, or remove the row")
     return row[column]
@@ -128,7 +130,7 @@ def _prompt(value: Any) -> str | list[dict[str, Any]]:
         with contextlib.suppress(ValueError):  # a table's cell can only hold messages as JSON
             value = json.loads(value)
     if isinstance(value, str):
-        if len(value) < 20 and _plain(value) in ("total", "grandtotal"):
+        if value.lower() in ("total", "grand total"):
             raise ValueError("this is a spreadsheet's total and not a problem; remove the row")
         return value
     if not is_messages(value):

@@ -118,7 +118,8 @@ class Dispatcher:
             raise
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            self._server.refuse(peer, f"bad {kind!a:.40} message: {reason}")
+            what = "cannot join" if kind == "hello" else f"bad {kind!a:.40} message"
+            self._server.refuse(peer, f"{what}: {reason}")
             self._ledger.leave(peer)
             self.workers.pop(peer, None)
 
@@ -181,7 +182,8 @@ class Dispatcher:
         index, held = self.workers.pop(peer), self._ledger.leave(peer)
         rows = sorted({self._problem(ticket)[1] for ticket in held})
         if self._ledger.open:
-            say(f"worker {index} left ({reason}); its rows {rows} go to others. See its own log")
+            handover = f"; rows {rows} go to others" if rows else ""
+            say(f"worker {index} left ({reason}){handover}")
         # One outage takes many workers, each inheriting the last one's tickets. It counts once.
         if not held or time.monotonic() < self._outage_ends:
             return

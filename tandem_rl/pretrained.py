@@ -38,6 +38,8 @@ class Pretrained:
         if not self.folder.is_dir():
             self.folder = _download(model_id)
         self.config = read_json(self.folder / "config.json")
+        if "model_type" not in self.config and (self.folder / "model").is_dir():
+            raise UserError(f"{self.folder} is a run's folder; its model is {self.folder}/model")
         if not self.config:
             raise UserError(f"{self.folder} has no config.json; give a model's own folder")
         self.arch = architecture.read(self.config)

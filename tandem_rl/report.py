@@ -5,7 +5,7 @@ import shutil
 from collections import defaultdict
 from importlib.util import find_spec
 
-from tandem_rl.console import progress, say
+from tandem_rl.console import progress, say, warn
 from tandem_rl.episode import Episode
 from tandem_rl.metrics import Line
 from tandem_rl.run_folder import RunFolder
@@ -24,7 +24,7 @@ _PANELS = {
 
 class Report:
     def __init__(self, folder: RunFolder, max_steps: int) -> None:
-        self._folder, self._board = folder, None
+        self._folder, self._board, self._tied_steps = folder, None, 0
         self._bar = progress(total=max_steps, initial=folder.state["step"], unit="step")
         if find_spec("tensorboardX"):
             from tensorboardX import SummaryWriter
@@ -40,6 +40,12 @@ class Report:
         shown = [f"{n} {line[n]:{form}}" for n, form in _SHOWN.items() if line.get(n) is not None]
         say("  ".join([f"step {line['step']}", *shown]))
         self._bar.update()
+        self._tied_steps = self._tied_steps + 1 if line["tied_groups"] == 1 else 0
+        if self._tied_steps == 3:
+            warn(
+                "for 3 steps every group's rewards have tied, which teaches nothing. Unless the "
+                "task is solved, give partial credit, easier problems or more --num_generations"
+            )
 
     def evaluation(self, step: int, result: Line) -> None:
         self._record({"step": step} | {f"eval/{name}": value for name, value in result.items()})
@@ -55,6 +61,8 @@ class Report:
         self._bar.close()
         if self._board:
             self._board.close()
+        if (curves := self._folder.path / "curves.png").exists():
+            say(f"the learning curves are in {curves}")
 
     def draw(self) -> None:
         if not find_spec("matplotlib"):

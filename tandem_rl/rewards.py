@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from tandem_rl import user_code
 from tandem_rl.chat import without_thinking
 from tandem_rl.config import Config
+from tandem_rl.console import UserError
 from tandem_rl.episode import Episode
 
 __all__ = ["numeric_answer"]
@@ -112,6 +113,18 @@ def _as_lists(played: list[Played], problem: dict[str, Any]) -> dict[str, list[A
     return copy.deepcopy(lists) | {"environments": [p.environment for p in played]}
 
 
+def _arguments(name: str, function: Callable, offered: dict[str, Any]) -> dict[str, Any]:
+    """The offered keywords that the function takes."""
+    signature = inspect.signature(function)
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    arguments = {key: offered[key] for key in offered if takes_all or key in signature.parameters}
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"{name} is {error}; it can take the keywords {sorted(offered)}") from None
+    return arguments
+
+
 def _last_reply(messages: list[dict[str, Any]]) -> str:
     replies = [m["content"] for m in messages if m.get("role", "assistant") == "assistant"]
     return replies[-1] if replies else ""
@@ -143,13 +156,11 @@ class RewardFunctions:
         offered["log_extra"] = lambda column, values: None  # TRL's table of completions
         weights = self._config.reward_weights or [1.0] * len(self._functions)
         for (name, function), weight in zip(self._functions.items(), weights, strict=True):
-            takes = inspect.signature(function).parameters
-            takes_all = any(p.kind is p.VAR_KEYWORD for p in takes.values())
-            arguments = {key: offered[key] for key in offered if takes_all or key in takes}
+            arguments = _arguments(name, function, offered)
             with user_code.Caller() as call:
                 scores = call(self._config.reward_timeout_secs, function, **arguments)
             if not hasattr(scores, "__len__") or len(scores) != len(episodes):
-                raise ValueError(f"{name} must return {len(episodes)} rewards, not {scores!r:.80}")
+                raise UserError(f"{name} must return {len(episodes)} rewards, not {scores!r:.80}")
             for episode, score in zip(episodes, scores, strict=True):
                 episode.rewards[name] = score = checked(name, score)
                 if score is not None:

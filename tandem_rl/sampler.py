@@ -1,8 +1,8 @@
 """Batched sampling for many episodes at once, over one pool of cached keys and values.
 
-An episode's thread calls `reply` and blocks. The main thread calls `step`, which picks the waiting
-sequences afresh for every token, so the batch shrinks and refills by itself. A sequence is a list
-of pool rows. Sequences with a common prefix and the same weights share its rows, and a sequence
+An episode's thread calls `reply` and blocks. The main thread calls `advance`, which picks the
+waiting sequences afresh for every token, so the batch shrinks and refills by itself. A sequence is
+a list of pool rows. Sequences with a common prefix and the same weights share its rows, and each
 keeps its rows between turns. No row is ever read under other weights than it was written with.
 """
 
@@ -115,7 +115,7 @@ class Sampler:
     def idle(self) -> bool:
         return not self._sequences
 
-    def step(self) -> bool:
+    def advance(self) -> bool:
         """Main thread. Runs one forward pass, or waits a moment and returns False."""
         self._asked.clear()
         now = time.monotonic()

@@ -177,7 +177,10 @@ def test_rewards_get_trls_arguments(tiny, tmp_path, prompt):
     assert json.loads(seen.read_text()) == [[prompt], [completion], [3]]
 
 
-@pytest.mark.parametrize("name, error", [("broken", "out to lunch"), ("sleepy", "limit of 1 s")])
+@pytest.mark.parametrize(
+    "name, error",
+    [("broken", "out to lunch"), ("sleepy", "limit of 1 s"), ("picky", "keywords ['answer', ")],
+)
 def test_a_failing_reward_is_an_error_and_never_a_zero(tiny, name, error):
     assert error in scripted(tiny, ["a"], reward=(f"{PLUGINS}:{name}",), reward_timeout_secs=1)
 

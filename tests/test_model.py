@@ -117,7 +117,7 @@ def test_two_versions_in_flight_share_no_cache(tiny):
     player.start(ticket(0, 2), old)
     player.start(ticket(1, 2), new)
     while player.results.qsize() < 2:
-        player.sampler.step()
+        player.sampler.advance()
     for order, group in (player.results.get(), player.results.get()):
         assert_true_logprobs(player, [old, new][order["ticket"]], group, 1)
 

@@ -133,6 +133,13 @@ def test_a_broken_reward_ends_the_run_with_its_own_error(train):
     assert "out to lunch" in output.partition("keeps failing")[2]
 
 
+def test_a_run_whose_groups_all_tie_says_so(train, tmp_path):
+    (tmp_path / "flat.py").write_text("def flat(completions): return [0] * len(completions)")
+    assert "teaches nothing" in train("--reward", "flat.py:flat").ends()
+    with pytest.raises(UserError, match="run/model"):
+        Pretrained(str(tmp_path / "run"))
+
+
 def test_a_local_worker_that_cannot_start_ends_the_run_with_its_error(train):
     output = train("--local_workers", 3, "--mesh_fsdp", 1, "--max_steps", 9999, devices=2).ends(2)
     assert "--worker_index 2" in output.partition("local worker 2 failed")[2]
