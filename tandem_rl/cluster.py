@@ -40,7 +40,9 @@ def joined(config: Config) -> Iterator[Config]:
         return
     say(f"waiting up to 5 minutes for all trainer processes to meet at {config.coordinator}")
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
-    # In JAX 0.12, CPU processes deadlock in a collective that was loaded from the cache on disk.
+    # JAX 0.12 deadlocks on CPUs unless the processes' compiled programs are identical. So they must
+    # not record where they were called from, or be found in one process's cache and not another's.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_enable_compilation_cache", False)
     try:
         jax.distributed.initialize(
