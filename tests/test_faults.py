@@ -26,7 +26,7 @@ def test_random_kills_lose_and_repeat_nothing(train, start, tmp_path):
     running = [launch(role) for role in range(3)]
     for _ in range(100 if FULL else 8):
         if rng.random() < 0.7:  # mostly in mid-run, and sometimes while starting
-            running[0].says("  reward")
+            running[0].says(f"(?s)^.{{{len(running[0].output)}}}.*?  reward")  # a new step
         time.sleep(rng.uniform(0, 0.7))
         role = rng.randrange(3)
         running[role].kill()
