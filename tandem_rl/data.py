@@ -72,7 +72,7 @@ def _load(name: str, config: Config, held_out: bool) -> Problems | None:
         return Problems(name, rows) if (rows := make()[held_out]) else None
     chosen = {"prompt": config.prompt_column, "answer": config.answer_column}
     known = {*USUAL["prompt"], *USUAL["answer"], *map(_plain, filter(None, chosen.values()))}
-    checks_numbers = config.task in ("math", "calculator") and not config.reward
+    is_math = config.task in ("math", "calculator")
     rows = []
     for line, row in tables.read(Path(name).expanduser(), lambda cell: _plain(cell) in known):
         try:
@@ -80,9 +80,9 @@ def _load(name: str, config: Config, held_out: bool) -> Problems | None:
             for role, choice in chosen.items():
                 if (column := _column(columns, role, choice)) is not None:
                     row[role] = row[column]
-            if config.task in ("math", "calculator") or row.get("prompt"):
+            if is_math or row.get("prompt"):
                 row["prompt"] = _prompt(_need(row, "prompt", columns))
-            if checks_numbers:
+            if is_math and not config.reward:
                 rewards.gold_number(_need(row, "answer", columns))
             if config.task == "swe":
                 for column in ("repo", "problem_statement", "FAIL_TO_PASS"):

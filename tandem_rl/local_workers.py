@@ -43,11 +43,11 @@ class LocalWorker:
         warn(f"local worker {self._index} ended with status {status}; starting it again")
         self._start()
 
-    def stop(self, leaving: bool = False) -> None:
-        """A worker that is `leaving`, as it was told that the run is over, gets time to."""
+    def stop(self, patience: float = 0) -> None:
+        """Ends the worker, unless it exits by itself within `patience` seconds."""
         assert self._process.stdin
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2 * leaving)
+            self._process.wait(patience)
         self._process.stdin.close()
         try:
             self._process.wait(10)
