@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import synthetic
 from watch import REWARDS, random_prompts, steady, watch
 
-from tandem_rl import synthetic
 from tandem_rl.tasks import Task
 
 
@@ -50,7 +50,9 @@ def slow_tool(base: dict[str, Any], cache: str) -> None:
 
 def long_episode(base: dict[str, Any], cache: str) -> None:
     import trainer_worker
-    from tandem_rl import config, devices, episode, metrics, pretrained
+    from tandem_rl import config, episode
+    from tandem_rl.model import devices, pretrained
+    from tandem_rl.run import metrics
 
     devices.prepare(settings := config.Config())
     source = pretrained.Pretrained(str(base["model_id"]))

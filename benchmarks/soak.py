@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import synthetic
 from watch import ROOT, write_rows
 
 import comms
-from tandem_rl import synthetic
 
 CLIENTS, STEPS, ROWS = 64, 1000, 10**6
 

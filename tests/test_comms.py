@@ -18,10 +18,11 @@ from hypothesis.extra.numpy import arrays
 
 import comms
 from comms import Client, Message, ProtocolError, RefusedError
-from tandem_rl import data, episode
+from tandem_rl import episode
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.dispatch import Dispatcher, Job
+from tandem_rl.data import problems as data
+from tandem_rl.scheduling.dispatch import Dispatcher, Job
 
 HELLO = {"room": 99, "code": []}
 FRAME = b"".join(comms._encode(Message({"kind": "x", "é": [1]}, {"a": np.eye(2, dtype="f")})))

@@ -9,9 +9,10 @@ from helpers import END, PLUGINS, call, make_player, play, script, ticket, until
 from test_model import assert_true_logprobs
 from tokenizers import Tokenizer, processors
 
-from tandem_rl import tools, user_code
-from tandem_rl.chat import Chat, ChatFiles
+from tandem_rl import user_code
+from tandem_rl.model.chat import Chat, ChatFiles
 from tandem_rl.rewards import numeric_answer
+from tandem_rl.tasks import tools
 
 SHOP = f"{PLUGINS}:Shop"
 

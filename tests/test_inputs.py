@@ -9,10 +9,13 @@ import pyarrow.parquet
 import pytest
 
 import trainer_worker
-from tandem_rl import data, devices, flags, generated
+from tandem_rl import flags
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say
-from tandem_rl.rewards import gold_number
+from tandem_rl.data import builtin
+from tandem_rl.data import problems as data
+from tandem_rl.model import devices
+from tandem_rl.rewards.numeric import gold_number
 
 ROWS = [{"prompt": "Café: 1, and 2?", "answer": "3"}, {"prompt": "Half\nof 3?", "answer": "1.5"}]
 JSONL = "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)
@@ -102,7 +105,7 @@ def test_each_epoch_and_each_run_of_replacements_covers_every_row():
     assert second != first != [problems.draw(1, t) for t in range(20)]
 
 
-@pytest.mark.parametrize("make", [generated.sums, generated.products])
+@pytest.mark.parametrize("make", [builtin.sums, builtin.products])
 def test_held_out_pairs_never_occur_in_training(make):
     train, test = (
         {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows} for rows in make()

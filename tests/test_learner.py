@@ -10,11 +10,12 @@ import pytest
 from helpers import make_episode, slow_logprobs
 
 import trainer_worker as trainer
-from tandem_rl import devices, lora, metrics
 from tandem_rl.config import Config
 from tandem_rl.episode import Group
-from tandem_rl.metrics import Tally
-from tandem_rl.pretrained import Pretrained
+from tandem_rl.model import devices, lora
+from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.run import metrics
+from tandem_rl.run.metrics import Tally
 
 MODES = ["token-mean", "sequence-mean-token-mean", "sequence-mean-token-scale"]
 PROMPT = [9, 8, 7, 6]

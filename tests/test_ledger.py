@@ -3,7 +3,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from tandem_rl.ledger import Ledger
+from tandem_rl.scheduling.ledger import Ledger
 
 BATCH, STEPS = 2, 6
 

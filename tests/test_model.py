@@ -5,22 +5,24 @@ import json
 import jax
 import numpy as np
 import pytest
+import synthetic
 from helpers import END, make_episode, make_player, play, slow_logits, slow_logprobs, ticket
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rollout_worker
-from tandem_rl import architecture, batching, model, pretrained, sampler, synthetic
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
+from tandem_rl.model import decoder as model
+from tandem_rl.model import families, prefix_tree, pretrained, sampler
 
 
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=8))
 def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors(sequences):
-    tree = batching.prefix_tree([np.int32(s) for s in sequences])
+    tree = prefix_tree.prefix_tree([np.int32(s) for s in sequences])
     assert len(tree.tokens) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
     nodes = np.arange(len(tree.tokens))
-    batch = batching.lay_out(tree, nodes, nodes, batching.bucket(len(nodes), 4), 4)
+    batch = prefix_tree.lay_out(tree, nodes, nodes, prefix_tree.bucket(len(nodes), 4), 4)
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert batch.tokens[path].tolist() == sequence
         for i, node in enumerate(path):
@@ -31,27 +33,27 @@ def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors(sequences):
 
 def shapes(prompt, reply, count):
     episodes = [make_episode([1] * prompt, [i] * reply) for i in range(2, 2 + count)]
-    pack = batching.pack([e.tokens for e in episodes], [e.mask for e in episodes])
+    pack = prefix_tree.pack([e.tokens for e in episodes], [e.mask for e in episodes])
     return tuple(array.shape for array in jax.tree.leaves(pack))
 
 
 def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
     assert shapes(17, 4, 4) == shapes(18, 4, 4) == shapes(19, 4, 4)
-    assert len({batching.bucket(n, 64, 8) for n in range(1, 40000)}) < 60
+    assert len({prefix_tree.bucket(n, 64, 8) for n in range(1, 40000)}) < 60
     assert shapes(100, 128, 80)[3][1] == shapes(100, 128, 8)[3][1]
 
 
 def test_a_long_prompt_is_shared_even_beyond_the_budget():
     group = [np.int32([1] * 500 + [i] * 10) for i in range(2, 10)]
     unrelated = [np.int32([i] * 40) for i in range(9)]
-    assert list(map(len, batching.in_packs([group], np.asarray, 100))) == [8]
-    assert list(map(len, batching.in_packs([group], np.asarray, 100, most=3))) == [3, 3, 2]
-    assert list(map(len, batching.in_packs([unrelated], np.asarray, 130))) == [3, 3, 3]
+    assert list(map(len, prefix_tree.in_packs([group], np.asarray, 100))) == [8]
+    assert list(map(len, prefix_tree.in_packs([group], np.asarray, 100, most=3))) == [3, 3, 2]
+    assert list(map(len, prefix_tree.in_packs([unrelated], np.asarray, 130))) == [3, 3, 3]
 
 
 def test_training_starts_before_the_last_group_arrives():
     arrivals = iter([np.int32([i] * 40)] for i in range(9))
-    assert len(next(batching.in_packs(arrivals, np.asarray, 300))) == 2
+    assert len(next(prefix_tree.in_packs(arrivals, np.asarray, 300))) == 2
     assert len(list(arrivals)) == 7
 
 
@@ -68,7 +70,7 @@ def test_logprobs_and_gradients_match_the_textbook(tmp_path, monkeypatch, in_pie
         make_episode(ids[0], ids[1][:10] + ids[2][:60]),
     ]
     episodes.append(episodes[0])
-    pack = batching.pack([e.tokens for e in episodes], [e.mask for e in episodes])
+    pack = prefix_tree.pack([e.tokens for e in episodes], [e.mask for e in episodes])
 
     def slow(w):
         return jax.numpy.concatenate(
@@ -196,12 +198,12 @@ def test_every_end_token_stops_and_sampling_defaults_are_ignored(tmp_path):
 )
 def test_unsupported_models_are_refused_by_name(change, name):
     with pytest.raises(UserError, match=name):
-        architecture.read(synthetic.SHAPES["tiny"] | change)
+        families.read(synthetic.SHAPES["tiny"] | change)
 
 
 def test_both_config_styles_give_the_same_rope():
-    old = architecture.read(synthetic.SHAPES["tiny"] | {"rope_theta": 256, "rope_scaling": None})
-    new = architecture.read(synthetic.SHAPES["tiny"] | {"rope_parameters": {"rope_theta": 256}})
+    old = families.read(synthetic.SHAPES["tiny"] | {"rope_theta": 256, "rope_scaling": None})
+    new = families.read(synthetic.SHAPES["tiny"] | {"rope_parameters": {"rope_theta": 256}})
     assert old.frequencies == new.frequencies == pytest.approx([2.0**-i for i in range(8)])
 
 

@@ -6,14 +6,18 @@ from importlib.resources import files
 
 import numpy as np
 import pytest
+import synthetic
 from helpers import PLUGINS, SMOL, lines, make_episode, slow_logprobs, steps
 from safetensors.numpy import load_file
 
 import rollout_worker
-from tandem_rl import batching, model, synthetic, tools, user_code
-from tandem_rl.chat import Chat, ChatFiles
+from tandem_rl import user_code
 from tandem_rl.config import Config
-from tandem_rl.pretrained import Pretrained
+from tandem_rl.model import decoder as model
+from tandem_rl.model import prefix_tree
+from tandem_rl.model.chat import Chat, ChatFiles
+from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.tasks import tools
 
 pytestmark = pytest.mark.peers
 
@@ -34,7 +38,7 @@ ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 
 def ours(folder, episode):
     _, decoder, weights = rollout_worker.load(Config(str(folder)))
-    pack = batching.pack([episode.tokens], [episode.mask])
+    pack = prefix_tree.pack([episode.tokens], [episode.mask])
     return model.token_logprobs(decoder, weights, pack, 1.0)[0][: episode.sampled]
 
 

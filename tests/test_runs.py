@@ -19,10 +19,11 @@ from helpers import (
     until,
 )
 
-from tandem_rl import episode, run_folder
+from tandem_rl import episode
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.pretrained import Pretrained
+from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.run import folder as run_folder
 
 
 def test_hand_started_workers_teach_the_model_and_all_exit_zero(train, start, tmp_path):

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 from test_learner import GROUPS, make_learner
 
 import trainer_worker
-from tandem_rl import batching, model, sampler
+from tandem_rl.model import decoder as model
+from tandem_rl.model import prefix_tree, sampler
 
 UNEVEN = "--batch_size 3 --num_generations 5 --max_staleness 0 --adam_eps 1e-4 --beta 0.1".split()
 WORKER = "--reward", DIGITS, "--trainer"
@@ -98,7 +99,7 @@ def test_local_workers_get_their_devices_and_the_runs_options(train, tmp_path):
 def test_bfloat16_train_and_decode_steps_lower_for_accelerators(tiny, platform):
     learner = make_learner(tiny, dtype="bfloat16")
     decoder, parts = learner.model, learner.parts
-    pack = batching.pack([e.tokens for e, _ in GROUPS[0]], [e.mask for e, _ in GROUPS[0]])
+    pack = prefix_tree.pack([e.tokens for e, _ in GROUPS[0]], [e.mask for e, _ in GROUPS[0]])
 
     def train(policy, master, pack):
         def loss(weights):
@@ -119,8 +120,8 @@ def test_bfloat16_train_and_decode_steps_lower_for_accelerators(tiny, platform):
         ), cache
 
     cache = [(jnp.zeros((64, 2, 16), jnp.bfloat16),) * 2] * 2
-    tree = batching.prefix_tree([np.int32([1, 2])])
-    batch = batching.lay_out(tree, np.arange(2), np.arange(2), 8, sampler.DECODE_BLOCK)
+    tree = prefix_tree.prefix_tree([np.int32([1, 2])])
+    batch = prefix_tree.lay_out(tree, np.arange(2), np.arange(2), 8, sampler.DECODE_BLOCK)
     for step, inputs in (
         (train, (parts["master"], pack)),
         (decode, (batch, cache, np.ones((8, 259), "f"))),

@@ -10,16 +10,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import synthetic
 from helpers import END, call, exported, lines, make_player, play, script, steps, ticket, until
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
-from tandem_rl import flags, generated, sandbox, synthetic
+from tandem_rl import flags
 from tandem_rl.console import UserError
-from tandem_rl.swe import RepairEnv
+from tandem_rl.data import builtin
+from tandem_rl.swe import RepairEnv, sandbox
 
 needs_bubblewrap = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
-ROWS = {row["repo"].removeprefix("builtin:"): row for row in generated.repairs()[0]}
+ROWS = {row["repo"].removeprefix("builtin:"): row for row in builtin.repairs()[0]}
 FIXES = {
     "median": ("stats.py", "ordered[middle]", "(ordered[middle] + ordered[~middle]) / 2"),
     "pages": ("listing/paging.py", "items // per_page", "-(-items // per_page)"),

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from tandem_rl.architecture import EMBEDDING, HEAD, NORM, Architecture
-from tandem_rl.batching import BLOCK, Batch, Pack
 from tandem_rl.config import Config
-from tandem_rl.devices import attention_kernel, split
+from tandem_rl.model.devices import attention_kernel, split
+from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture
+from tandem_rl.model.prefix_tree import BLOCK, Batch, Pack
 
 Weights = dict[str, Array]
 KV = tuple[Array, Array]  # one layer's cached keys and values, [rows, KV heads, D] each

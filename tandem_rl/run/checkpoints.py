@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from tandem_rl import lora
 from tandem_rl.config import Config
 from tandem_rl.console import say
-from tandem_rl.pretrained import Pretrained, Tensors, read_tensors
-from tandem_rl.run_folder import atomically
+from tandem_rl.model import lora
+from tandem_rl.model.pretrained import Pretrained, Tensors, read_tensors
+from tandem_rl.run.folder import atomically
 
 SAVED = ("master", "mu", "nu")  # the parts of a learner that a checkpoint holds, as PART/NAME
 

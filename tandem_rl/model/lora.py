@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from tandem_rl.architecture import PROJECTIONS, Architecture
 from tandem_rl.config import Config
-from tandem_rl.pretrained import Tensors, write_tensors
+from tandem_rl.model.families import PROJECTIONS, Architecture
+from tandem_rl.model.pretrained import Tensors, write_tensors
 
 
 def _pair(name: str) -> tuple[str, str]:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 
 from tandem_rl.console import progress, say, warn
 from tandem_rl.episode import Episode
-from tandem_rl.metrics import Line
-from tandem_rl.run_folder import RunFolder
+from tandem_rl.run.folder import RunFolder
+from tandem_rl.run.metrics import Line
 
 _SHOWN = {"reward": ".3f", "loss": "+.4f", "grad_norm": ".2f", "response_length": ".1f"}
 _SHOWN |= {"logprob_gap": ".1e", "staleness_max": "d", "seconds": ".1f"}

@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from tandem_rl.console import UserError
-from tandem_rl.pretrained import read_json
+from tandem_rl.model.pretrained import read_json
 
 Messages = list[dict[str, Any]]
 _BREAK = "\ufdd0"  # a Unicode noncharacter; put inside a control token's spelling, it hides it

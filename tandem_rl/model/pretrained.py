@@ -12,8 +12,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from tandem_rl import architecture
 from tandem_rl.console import UserError
+from tandem_rl.model import families
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 SHARD_BYTES = 2**31  # about the most that writing holds in host memory
@@ -42,7 +42,7 @@ class Pretrained:
             raise UserError(f"{self.folder} is a run's folder; its model is {self.folder}/model")
         if not self.config:
             raise UserError(f"{self.folder} has no config.json; give a model's own folder")
-        self.arch = architecture.read(self.config)
+        self.arch = families.read(self.config)
 
     def tensors(self) -> Tensors:
         return read_tensors(self.folder, self.arch.shapes())
@@ -61,9 +61,7 @@ class Pretrained:
 def _download(model_id: str) -> Path:
     try:
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # refuse before fetching gigabytes
-            architecture.read(
-                read_json(Path(huggingface_hub.hf_hub_download(model_id, "config.json")))
-            )
+            families.read(read_json(Path(huggingface_hub.hf_hub_download(model_id, "config.json"))))
         files = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
         return Path(huggingface_hub.snapshot_download(model_id, allow_patterns=files))
     except UserError:

@@ -17,11 +17,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from tandem_rl import batching, devices
-from tandem_rl.architecture import EMBEDDING
-from tandem_rl.batching import bucket, pad
 from tandem_rl.config import Config
-from tandem_rl.model import KV, Model, Weights, forward, head_weights, logits
+from tandem_rl.model import devices, prefix_tree
+from tandem_rl.model.decoder import KV, Model, Weights, forward, head_weights, logits
+from tandem_rl.model.families import EMBEDDING
+from tandem_rl.model.prefix_tree import bucket, pad
 
 FIRST_ROWS = 8192  # the pool doubles when it is full
 PREFILL_TOKENS = 2048  # a pass, for each device; longer prompts take several
@@ -147,7 +147,7 @@ class Sampler:
         """
         # Any sequence with the same weights can lend the rows of a prefix that it has cached.
         lenders = [s for s in self._sequences if prefill and s.weights is weights and len(s.rows)]
-        tree = batching.prefix_tree(
+        tree = prefix_tree.prefix_tree(
             [s.tokens for s in chosen] + [s.tokens[: len(s.rows)] for s in lenders]
         )
         rows = np.zeros(len(tree.tokens), np.int32)
@@ -160,9 +160,9 @@ class Sampler:
         fresh = queries[rows[queries] == 0]
         rows[fresh] = self._allocate(len(fresh), weights[EMBEDDING].dtype)
 
-        block = batching.BLOCK if prefill else DECODE_BLOCK
+        block = prefix_tree.BLOCK if prefill else DECODE_BLOCK
         size = bucket(len(queries), block * mesh.size, 2)
-        batch = devices.place(mesh, batching.lay_out(tree, queries, rows, size, block))
+        batch = devices.place(mesh, prefix_tree.lay_out(tree, queries, rows, size, block))
         for sequence, path in zip(chosen, tree.paths, strict=False):
             sequence.rows = rows[path][: np.count_nonzero(rows[path])]
         places = np.searchsorted(queries, tips)

@@ -24,9 +24,9 @@ import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from tandem_rl import flags
-from tandem_rl.batching import Batch, Pack, bucket, pad
 from tandem_rl.config import Config
 from tandem_rl.console import say
+from tandem_rl.model.prefix_tree import Batch, Pack, bucket, pad
 
 _KINDS = {"Batch": Batch, "Pack": Pack}
 _turn = threading.Lock()  # held while process 0 announces a call and makes it

@@ -15,9 +15,9 @@ import numpy as np
 from tandem_rl import episode, user_code
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say, warn
-from tandem_rl.data import Problems
+from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Group
-from tandem_rl.ledger import Ledger, Ticket
+from tandem_rl.scheduling.ledger import Ledger, Ticket
 
 MAX_DRAWS = 1000  # over-long prompts in a row that count as "none fits"
 
