@@ -9,7 +9,7 @@ SCOPES = {
     FIXED: "the trainer's flags that shape what is learned, and cannot change when a run resumes",
     FREE: "the trainer's flags that may change when a run resumes",
     LOCAL: "each process's own flags",
-    OFFLINE: "flags of rollout_worker.py without a trainer, besides the model's and episodes'",
+    OFFLINE: "flags for --evaluate and --score, which need no trainer",
 }
 
 
@@ -21,13 +21,29 @@ def _flag(
 
 _TINY = 1e-30  # as a lower limit: any positive number
 _ALMOST_1 = 1 - 1e-9
+_HUGE, _MONTH = 2**16, 31 * 86400  # more than these is surely a slip of the finger
+
+
+class Given(str):
+    """A dataset, task or reward that was passed in Python. Only its name is stored or sent."""
+
+    value: Any
+
+    @staticmethod
+    def of(value: Any) -> "Given":
+        given = Given(f"<object>:{getattr(value, '__name__', type(value).__name__)}")
+        given.value = value
+        return given
+
+    def __deepcopy__(self, memo: object) -> str:
+        return str(self)
 
 
 @dataclass(frozen=True)
 class Config:
     # The run
     model_id: str = _flag("", "Hugging Face hub name or folder of a Llama, Qwen2 or Qwen3 model")
-    output_dir: str = _flag("", "folder for all results; runs/RECIPE unless given", FREE)
+    output_dir: str = _flag("", "folder for all results (default: runs/RECIPE)", FREE)
     max_steps: int = _flag(100, "steps to train; 0 only evaluates", FREE)
     seed: int = _flag(0, "decides the order of problems and every sample", most=2**32 - 1)
     save_every_n_steps: int = _flag(50, "steps between checkpoints; 0 saves only at the end", FREE)
@@ -41,16 +57,21 @@ class Config:
     prompt_column: str = _flag("", "column holding the prompt, if it has no usual name")
     answer_column: str = _flag("", "column holding the gold answer, if it has no usual name")
     system_prompt: str = _flag("", "system message for prompts that have none")
-    task: str = _flag("math", "math, calculator, swe or FILE.py:Class")
-    reward: tuple[str, ...] = _flag((), "FILE.py:function replacing the task's reward; repeatable")
-    reward_weights: tuple[float, ...] = _flag((), "a weight for each --reward; 1 unless given")
+    task: str = _flag("math", "math, calculator, swe, FILE.py:Class or package.module:Class")
+    reward: tuple[str, ...] = _flag(
+        (), "FILE.py:function or package.module:function, in place of the task's reward; repeatable"
+    )
+    reward_weights: tuple[float, ...] = _flag((), "a weight for each --reward (default: 1 each)")
+    pass_reward: str = _flag("", "name of the reward function whose 1 counts as a pass", FREE)
 
     # Batches
-    batch_size: int = _flag(16, "groups a step", least=1)
-    mini_batch_size: int | None = _flag(None, "groups an update; else the batch size", least=1)
-    num_generations: int = _flag(8, "episodes a group", least=1)
+    batch_size: int = _flag(
+        16, "problems per step, each played as one group of episodes", least=1, most=_HUGE
+    )
+    mini_batch_size: int | None = _flag(None, "groups per update (default: --batch_size)", least=1)
+    num_generations: int = _flag(8, "episodes per group", least=1, most=_HUGE)
     train_micro_batch_size: int | None = _flag(
-        None, "most episodes a forward pass, which changes memory only", FREE, least=1
+        None, "most episodes per forward pass; it changes memory use only", FREE, least=1
     )
 
     # AdamW
@@ -64,39 +85,57 @@ class Config:
     lr_schedule: Literal["constant", "cosine"] = _flag("constant", "learning rate after warm-up")
 
     # The objective
-    advantage_estimator: Literal["grpo", "rloo", "drgrpo"] = _flag("grpo", "see advantages.py")
+    advantage_estimator: Literal["grpo", "rloo", "drgrpo"] = _flag(
+        "grpo", "how a group's rewards become advantages"
+    )
     epsilon: float = _flag(0.2, "the probability ratio is clipped at 1 - epsilon", most=1)
-    epsilon_high: float | None = _flag(None, "... and at 1 + this; --epsilon unless given")
+    epsilon_high: float | None = _flag(
+        None, "the ratio is also clipped at 1 + this (default: --epsilon)"
+    )
     max_importance_weight: float = _flag(2.0, "cap on the correction for old samplers", least=1)
     beta: float = _flag(0.0, "weight of the KL penalty toward the original model")
     loss_agg_mode: Literal[
         "token-mean", "sequence-mean-token-mean", "sequence-mean-token-scale"
     ] = _flag("token-mean", "how token losses add up to an update's loss")
-    max_staleness: int = _flag(1, "versions that a sampler may lag; 0 is synchronous", FREE)
+    max_staleness: int = _flag(
+        1, "most versions by which a worker may lag; 0 is synchronous", FREE, most=1000
+    )
     overlong_filter: bool = _flag(False, "an episode that hits a limit gets reward 0 and no loss")
 
     # Episodes
     temperature: float = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
-    max_prompt_length: int = _flag(1024, "tokens; longer prompts are skipped", least=1)
-    max_response_length: int = _flag(1024, "tokens of an episode after its prompt", least=1)
-    max_turns: int = _flag(10, "replies an episode", least=1)
-    enable_thinking: bool = _flag(False, "for the chat template; a worker's flag overrides it")
+    max_prompt_length: int = _flag(
+        1024, "most tokens in a prompt; longer ones are skipped", least=1
+    )
+    max_response_length: int = _flag(
+        1024, "most tokens in an episode after its prompt", least=1, most=2**24
+    )
+    max_turns: int = _flag(10, "most replies per episode", least=1)
+    enable_thinking: bool = _flag(
+        False, "tell the chat template to let the model think; a worker's own flag wins"
+    )
     tool_format: Literal["auto", "function"] = _flag(
         "auto", "auto: the chat template's own form, if any; function: <function=NAME> blocks"
     )
-    step_timeout_secs: float = _flag(300.0, "limit on a task's reset or step", FREE, least=_TINY)
-    episode_timeout_secs: float = _flag(3600.0, "limit on an episode", FREE, least=_TINY)
-    reward_timeout_secs: float = _flag(600.0, "limit on a reward call", FREE, least=_TINY)
+    step_timeout_secs: float = _flag(
+        300.0, "time limit on a task's reset or step", FREE, _TINY, _MONTH
+    )
+    episode_timeout_secs: float = _flag(3600.0, "time limit on an episode", FREE, _TINY, _MONTH)
+    reward_timeout_secs: float = _flag(600.0, "time limit on a reward call", FREE, _TINY, _MONTH)
 
     # The trainer's placement and precision
-    listen: str = _flag("", "HOST:PORT for workers; 127.0.0.1:7700 unless given or taken", FREE)
-    local_workers: int = _flag(1, "rollout workers to start on this machine", FREE)
-    heartbeat_timeout_secs: float = _flag(20.0, "silence that means a dead peer", FREE, least=0.5)
+    listen: str = _flag("", "HOST:PORT for workers (default: 127.0.0.1:7700, or a free port)", FREE)
+    local_workers: int = _flag(1, "rollout workers to start on this machine", FREE, most=1024)
+    heartbeat_timeout_secs: float = _flag(
+        20.0, "a peer that is silent this long is dead", FREE, 0.5, _MONTH
+    )
     dtype: Literal["auto", "float32", "bfloat16"] = _flag(
         "auto", "precision of the forward pass; auto: bfloat16 on accelerators", FREE
     )
     lora_rank: int = _flag(0, "train LoRA adapters of this rank; 0 trains every weight")
-    lora_alpha: float | None = _flag(None, "LoRA's scale is alpha / rank; else 2", least=_TINY)
+    lora_alpha: float | None = _flag(
+        None, "LoRA's scale is alpha / rank (default: twice the rank)", least=_TINY
+    )
     coordinator: str = _flag("", "HOST:PORT of trainer process 0, or auto to detect it", FREE)
     num_processes: int | None = _flag(None, "trainer processes, with --coordinator", FREE, least=1)
     process_id: int | None = _flag(None, "this trainer process, with --coordinator", FREE)
@@ -104,11 +143,11 @@ class Config:
     # Each process's own
     platform: Literal["auto", "cpu", "gpu", "tpu"] = _flag("auto", "kind of device", LOCAL)
     mesh_fsdp: int | None = _flag(
-        None, "devices to shard over; else all for a trainer, one for a worker", LOCAL, least=1
+        None, "devices to shard over (default: all for a trainer, one for a worker)", LOCAL, least=1
     )
     trainer: str = _flag("127.0.0.1:7700", "HOST:PORT of a worker's trainer", LOCAL)
     worker_index: int | None = _flag(None, "names a worker and selects its device", LOCAL)
-    decode_slots: int = _flag(64, "episodes that a worker decodes at once", LOCAL, least=1)
+    decode_slots: int = _flag(64, "most episodes that a worker decodes at once", LOCAL, 1, _HUGE)
     connect_timeout_secs: float = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
     sandbox: bool = _flag(True, "--no-sandbox runs the swe task's commands unconfined", LOCAL)
 

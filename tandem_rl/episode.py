@@ -6,25 +6,26 @@ are added, never worked out from their values.
 
 import contextlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tandem_rl.config import Config
 from tandem_rl.console import UserError
 
 FORMAT = 1  # of every file that Tandem stores
 HIT_A_LIMIT = ("truncated", "out_of_turns", "timed_out")
 STATUSES = ("finished", *HIT_A_LIMIT, "failed")
 _ARRAYS = {"tokens": np.int32, "mask": np.uint8, "logprobs": np.float32}
-_FACTS = ("status", "reward", "rewards", "messages", "error")
+_DEEPEST = 64  # lists and objects inside one another
 
 
 @dataclass
 class Episode:
+    """A field added here, with a default, travels to the trainer and the log by itself."""
+
     tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
     mask: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))  # 1 where sampled
     logprobs: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # the sampler's
@@ -33,9 +34,18 @@ class Episode:
     reward: float | None = None  # None: unscored
     rewards: dict[str, float | None] = field(default_factory=dict)  # by function, unweighted
     error: str | None = None
+    entropy: float | None = None  # of the sampler's distributions, summed over the sampled tokens
+    logged: dict[str, list[float]] = field(default_factory=dict)  # by rewards, with log_metric
 
-    def append(self, tokens: list[int], logprobs: list[float] | None = None) -> None:
+    def append(
+        self,
+        tokens: list[int],
+        logprobs: list[float] | None = None,
+        entropies: Sequence[float] = (),
+    ) -> None:
         """Tokens with log-probs were sampled. Others are a prompt or an observation."""
+        if entropies:
+            self.entropy = (self.entropy or 0.0) + sum(entropies)
         self.tokens = np.append(self.tokens, np.array(tokens, np.int32))
         self.mask = np.append(self.mask, np.full(len(tokens), logprobs is not None, np.uint8))
         self.logprobs = np.append(
@@ -59,45 +69,72 @@ class Group:
     version: int  # of the weights that sampled it
     episodes: list[Episode]  # none, if the prompt was too long
     skipped: int = 0  # over-long prompts that this ticket drew first
+    bad_rows: tuple[int, ...] = ()  # and rows that it drew first, which kept failing
     idle_seconds: float = 0.0  # the worker's, since its previous group
 
     def log_lines(
-        self, step: int, temperature: float, advantages: np.ndarray | None = None
+        self, step: int, temperature: float, advantages: Sequence[Any] | None = None
     ) -> Iterator[str]:
         for i, episode in enumerate(self.episodes):
-            line = {"format": FORMAT, "step": step, "ticket": self.ticket, "sample": i}
-            line |= {"row": self.row, "worker": self.worker, "version": self.version}
-            facts = {"advantage": None if advantages is None else float(advantages[i])}
-            facts["temperature"] = temperature
-            facts |= {name: getattr(episode, name) for name in _FACTS}
-            yield json.dumps(line | facts | {n: getattr(episode, n).tolist() for n in _ARRAYS})
+            line: dict[str, Any] = {"format": FORMAT, "step": step, "ticket": self.ticket}
+            line |= {"sample": i, "row": self.row, "attempt": self.skipped + len(self.bad_rows)}
+            line |= {"worker": self.worker, "version": self.version, "temperature": temperature}
+            line["advantage"] = None if advantages is None else _plain(advantages[i])
+            arrays = {name: getattr(episode, name).tolist() for name in _ARRAYS}
+            yield json.dumps(line | _facts(episode) | arrays)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _facts(episode: Episode) -> dict[str, Any]:
+    """Every field but the three arrays, as JSON values."""
+    names = (field.name for field in fields(episode) if field.name not in _ARRAYS)
+    return {name: _plain(getattr(episode, name)) for name in names}
+
+
+def _rebuilt(values: dict[str, Any], vocabulary: int) -> Episode:
+    """A field that is missing keeps its default, and one whose default is an array is made one."""
+    episode = Episode()
+    for name, default in vars(Episode()).items():
+        value = values[name] if name in _ARRAYS else values.get(name, default)
+        is_array = isinstance(default, np.ndarray)
+        setattr(episode, name, np.asarray(value, default.dtype) if is_array else value)
+    _check(episode, vocabulary)
+    return episode
 
 
 def to_wire(episodes: list[Episode]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    facts = [{n: getattr(e, n) for n in _FACTS} | {"length": len(e.tokens)} for e in episodes]
+    facts = [_facts(episode) | {"length": len(episode.tokens)} for episode in episodes]
     joined = {n: np.concatenate([getattr(e, n) for e in episodes or [Episode()]]) for n in _ARRAYS}
     return facts, joined
 
 
 def from_wire(
-    facts: list[dict[str, Any]], arrays: dict[str, np.ndarray], config: Config, vocabulary: int
+    facts: list[dict[str, Any]], arrays: dict[str, np.ndarray], vocabulary: int
 ) -> list[Episode]:
     """Raises ValueError, KeyError or TypeError unless the episodes are safe to train on."""
+    _require(not too_deep(facts), f"values may be nested only {_DEEPEST} deep")
     lengths = [fact["length"] for fact in facts]
     _require(all(type(n) is int and n >= 0 for n in lengths), "lengths must be whole numbers")
     for name, dtype in _ARRAYS.items():
         fits = arrays[name].shape == (sum(lengths),) and arrays[name].dtype == dtype
         _require(fits, f"{name} must be {np.dtype(dtype)} of shape [{sum(lengths)}]")
-    episodes = []
-    for fact, end in zip(facts, np.cumsum(lengths), strict=True):
-        parts: dict[str, Any] = {name: arrays[name][end - fact["length"] : end] for name in _ARRAYS}
-        episode = Episode(**parts, **{name: fact[name] for name in _FACTS if name in fact})
-        _check(episode, vocabulary)
-        prompt, response = episode.prompt_length, len(episode.tokens) - episode.prompt_length
-        _require(prompt <= config.max_prompt_length, "a prompt is over --max_prompt_length")
-        _require(response <= config.max_response_length, "a reply is over --max_response_length")
-        episodes.append(episode)
-    return episodes
+    return [
+        _rebuilt(fact | {n: arrays[n][end - fact["length"] : end] for n in _ARRAYS}, vocabulary)
+        for fact, end in zip(facts, np.cumsum(lengths), strict=True)
+    ]
+
+
+def too_deep(value: Any) -> bool:
+    """JSON can be nested so deeply that it is read, and then cannot be written again."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        inside = (x.values() if isinstance(x, dict) else x for x in level)
+        if not (level := [x for items in inside for x in items if isinstance(x, dict | list)]):
+            return False
+    return True
 
 
 def recorded_temperature(path: Path) -> float:
@@ -119,9 +156,7 @@ def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
                 line = json.loads(text)
                 _require(line.get("format", FORMAT) <= FORMAT, "it needs a newer Tandem")
                 _require(line.get("temperature", 1) == temperature, "the temperature changes here")
-                parts: dict[str, Any] = {n: np.array(line[n], _ARRAYS[n]) for n in _ARRAYS}
-                episode = Episode(**parts, **{n: line[n] for n in _FACTS if n in line})
-                _check(episode, vocabulary)
+                episode = _rebuilt(line, vocabulary)
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
                 raise UserError(f"{path}, line {number}: not a usable episode: {error!r}") from None
             yield episode
@@ -139,7 +174,8 @@ def _check(e: Episode, vocabulary: int) -> None:
     e.logprobs = np.where(e.mask, e.logprobs, np.float32(0))
     _require(e.status in STATUSES, f"the status must be one of {STATUSES}")
     _require(isinstance(e.rewards, dict), "rewards must map names to numbers")
-    for reward in (e.reward, *e.rewards.values()):
+    logged = [value + 0 for values in e.logged.values() for value in [*values]]
+    for reward in (e.reward, e.entropy, *e.rewards.values(), *logged):
         usable = reward is None or (type(reward) in (int, float) and abs(reward) < 1e30)
         _require(usable, "a reward must be null or a finite number")
     listed = isinstance(e.messages, list) and all(isinstance(m, dict) for m in e.messages)

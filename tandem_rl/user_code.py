@@ -1,171 +1,169 @@
-"""Loads the user's FILE.py:name code, and calls it under a time limit."""
+"""Finds and imports the user's code, named as FILE.py:name or package.module:name."""
 
-import asyncio
-import faulthandler
-import functools
+import ast
 import hashlib
+import importlib
 import importlib.util
-import inspect
-import queue
+import re
 import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
-from tandem_rl.config import Config
+from tandem_rl.config import Config, Given
 from tandem_rl.console import UserError
 
 HARMLESS_TASKS = ("math", "calculator")  # a worker takes these on the trainer's word
 BUILTIN_TASKS = (*HARMLESS_TASKS, "swe")
+_importing = threading.RLock()
+_roots: dict[Path, dict[str, ModuleType]] = {}  # users' folders, and their displaced modules
 
 
-class TimeLimitError(Exception):
-    """Distinct from any TimeoutError that the user's code raises itself."""
+def reward_names(specs: Sequence[str]) -> list[str]:
+    names: list[str] = []
+    for i, name in enumerate(spec.rpartition(":")[2] for spec in specs):
+        names.append(f"{name}_{i}" if name in names else name)
+    return names
 
 
-def _locate(spec: str) -> tuple[Path, str]:
-    file, _, name = spec.rpartition(":")
-    if not file.endswith(".py") or not name.isidentifier():
-        tasks = ", ".join(BUILTIN_TASKS)
-        raise UserError(f"{spec!r} must have the form FILE.py:name (built-in tasks: {tasks})")
-    if not Path(file).is_file():
-        raise UserError(f"{spec}: there is no file {Path(file).resolve()}")
-    return Path(file).resolve(), name
+def source_file(spec: str) -> Path | None:
+    """None for code that is built in, installed, or an object."""
+    if isinstance(spec, Given) or spec in (*BUILTIN_TASKS, "task"):
+        return None
+    where, _, name = spec.rpartition(":")
+    if not name.isidentifier() or not re.fullmatch(r".*\.py|\w+(\.\w+)*", where):
+        raise UserError(
+            f"{spec!r} must have the form FILE.py:name or package.module:name "
+            f"(built-in tasks: {', '.join(BUILTIN_TASKS)})"
+        )
+    if where.endswith(".py") and not Path(where).is_file():
+        raise UserError(f"{spec}: there is no file {Path(where).resolve()}")
+    return Path(where).resolve() if where.endswith(".py") else None
 
 
-def fingerprints(config: Config) -> list[str]:
-    """Names the task and rewards in a way that is equal on two hosts if the code is."""
-    named = []
+# Telling whether two hosts have the same code
+
+
+class Fingerprints(NamedTuple):
+    code: list[str]  # the task and the rewards, as docs/protocol.md spells them
+    imports: list[str]  # the files beside them that they import
+
+
+def digest(*paths: Path) -> str:
+    content = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+
+def fingerprints(config: Config) -> Fingerprints:
+    found = Fingerprints([], [])
     for flag, spec in [("task", config.task), *(("reward", spec) for spec in config.reward)]:
-        if flag == "reward" or spec not in BUILTIN_TASKS:
-            path, name = _locate(spec)
-            digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-            spec = f"FILE.py:{name} (content {digest[:12]})"
+        if path := source_file(spec):
+            spec = f"FILE.py:{spec.rpartition(':')[2]} (content {digest(path)})"
+            found.imports.extend(f"{p.name} (content {digest(p)})" for p in _neighbours(path))
         if spec not in HARMLESS_TASKS:
-            named.append(f"--{flag} {spec}")
-    return named
-
-
-@functools.cache
-def _import(path: Path) -> ModuleType:
-    name = f"_user_{path.stem}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # so that it can import its neighbours
-    spec.loader.exec_module(module)
-    return module
-
-
-def load(spec: str) -> Any:
-    path, name = _locate(spec)
-    found = getattr(_import(path), name, None)
-    if not callable(found):
-        raise UserError(f"{path} defines no function or class named {name!r}")
+            found.code.append(f"--{flag} {spec}")
     return found
 
 
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for all async user code, as clients and semaphores are tied to their first."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def own_source() -> str:
+    """Tells a fork of Tandem from another, or one release from the next."""
+    root = Path(__file__).parent
+    scripts = (root.with_name(f"{name}_worker.py") for name in ("trainer", "rollout"))
+    return digest(*filter(Path.exists, scripts), *sorted(root.rglob("*.py")))
 
 
-def resolved(result: Any) -> Any:
-    """What a sync or async function came to."""
-    if not inspect.iscoroutine(result):
-        return result
-    with _lock:
-        loop = _event_loop()
-    return asyncio.run_coroutine_threadsafe(result, loop).result()
-
-
-class Caller:
-    """Makes calls on a thread of its own, which can be abandoned when one never returns.
-
-    The thread stays the same from call to call, as SQLite connections and browsers require.
-    """
-
-    _waiting: ClassVar[set[queue.SimpleQueue]] = set()
-
-    def __init__(self) -> None:
-        self._calls: queue.SimpleQueue | None = None
-
-    def __call__(self, seconds: float, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if self._calls is None:
-            self._calls = queue.SimpleQueue()
-            threading.Thread(target=self._serve, args=[self._calls], daemon=True).start()
-        outcome: queue.SimpleQueue = queue.SimpleQueue()  # (result, error)
-        self._waiting.add(outcome)
-        try:
-            with _watchdog(seconds):
-                self._calls.put((outcome, functools.partial(function, *args, **kwargs)))
-                result, error = outcome.get(timeout=seconds)
-        except queue.Empty:
-            name = getattr(function, "__qualname__", function)
-            error = TimeLimitError(f"{name} did not return within its limit of {seconds:g} s")
-        self._waiting.discard(outcome)
-        if isinstance(error, TimeLimitError | CancelledError):
-            self.__exit__()  # the thread is still busy, so the next call gets a new one
-        if error:
-            raise error
-        return result
-
-    @classmethod
-    def cancel_all(cls) -> None:
-        for outcome in cls._waiting.copy():
-            outcome.put((None, CancelledError()))
-
-    def __enter__(self) -> "Caller":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if self._calls is not None:
-            self._calls.put(None)
-            self._calls = None
-
-    @staticmethod
-    def _serve(calls: queue.SimpleQueue) -> None:
-        for outcome, call in iter(calls.get, None):
-            try:
-                outcome.put((resolved(call()), None))
-            except Exception as error:
-                outcome.put((None, error))
-            except BaseException as error:  # such as exit(), which is not the worker's to obey
-                outcome.put((None, RuntimeError(f"the code raised {error!r}")))
-
-
-_lock = threading.Lock()
-_deadlines: list[float] = []
-_GRACE = 10
-
-
-@contextmanager
-def _watchdog(seconds: float) -> Iterator[None]:
-    """Code like 9**9**9 holds the interpreter lock, so no Python thread can time it out.
-
-    faulthandler's timer needs no lock: it prints where every thread is, and ends the process.
-    """
-    deadline = time.monotonic() + seconds + _GRACE
-
-    def rearm(change: Callable[[float], None]) -> None:
-        with _lock:
-            change(deadline)
-            if _deadlines:
-                left = max(min(_deadlines) - time.monotonic(), _GRACE)
-                faulthandler.dump_traceback_later(left, exit=True, file=2)
-            else:
-                faulthandler.cancel_dump_traceback_later()
-
-    rearm(_deadlines.append)
+def parsed(path: Path) -> ast.Module:
     try:
-        yield
-    finally:
-        rearm(_deadlines.remove)
+        return ast.parse(path.read_bytes(), path)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{path} is not valid Python: {error}") from None
+
+
+def _neighbours(start: Path) -> list[Path]:
+    root, files = _module_of(start)[0], [start]
+    for path in files:  # which grows as they are found
+        for node in ast.walk(parsed(path)):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+                base = path.parents[level - 1] if 0 < level <= len(path.parents) else root
+                base = base.joinpath(*module.split("."))
+                for stem in (base, *(base.joinpath(*a.name.split(".")) for a in node.names)):
+                    ours = "tandem_rl" in stem.parts or stem == root
+                    for file in (Path(f"{stem}.py"), stem / "__init__.py"):
+                        files += [file] * (not ours and file not in files and file.is_file())
+    return files[1:]
+
+
+# Importing
+
+
+def _module_of(path: Path) -> tuple[Path, str]:
+    """The folder that must be on Python's path, and the file's dotted name from there."""
+    root = next(p for p in path.parents if not (p / "__init__.py").exists() or p == p.parent)
+    parts = path.relative_to(root).with_suffix("").parts
+    return root, ".".join(parts).removesuffix(".__init__")
+
+
+def _is_from(root: Path, name: str, module: Any) -> bool:
+    top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
+    return top != "tandem_rl" and file.startswith((f"{root / top}.py", f"{root / top}/"))
+
+
+def _enter(root: Path) -> None:
+    """Two users' folders may each have a `helper.py`. From now on, this one's is meant."""
+    for other, displaced in _roots.items():
+        for name, module in list(sys.modules.items()) if other != root else ():
+            top = root / name.partition(".")[0]
+            if _is_from(other, name, module) and (top.with_suffix(".py").exists() or top.is_dir()):
+                displaced[name] = sys.modules.pop(name)
+    sys.modules.update(_roots.setdefault(root, {}))
+    # After the standard library and what is installed, but before other users' folders.
+    others = [str(other) for other in _roots if other != root and str(other) in sys.path[1:]]
+    sys.path[1:] = [p for p in sys.path[1:] if p not in (*others, str(root))] + [str(root), *others]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under its own name if that is free, as pickle and multiprocessing need."""
+    root, name = _module_of(path)
+    _enter(root)
+    importlib.invalidate_caches()
+    try:
+        found = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        found = None
+    if found and found.origin and Path(found.origin).resolve() == path:
+        return importlib.import_module(name)
+    alias = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if alias not in sys.modules:
+        spec = importlib.util.spec_from_file_location(alias, path)
+        assert spec and spec.loader
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[alias])
+    return sys.modules[alias]
+
+
+def imported_modules() -> set[str]:
+    """The names of the user's own modules, as against installed ones."""
+    return {
+        name
+        for name, module in list(sys.modules.items())
+        if name.startswith("_user_") or any(_is_from(root, name, module) for root in _roots)
+    }
+
+
+def load(spec: str) -> Any:
+    if isinstance(spec, Given):
+        return spec.value
+    path, (where, _, name) = source_file(spec), spec.rpartition(":")
+    with _importing:
+        try:
+            if not path:
+                _enter(Path.cwd())
+            module = _import_file(path) if path else importlib.import_module(where)
+        except ImportError as error:
+            raise UserError(f"{spec} cannot be imported: {error}; install what it needs") from None
+    if not callable(found := getattr(module, name, None)):
+        raise UserError(f"{where} defines no function or class named {name!r}")
+    return found

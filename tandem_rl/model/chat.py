@@ -77,7 +77,8 @@ def without_thinking(reply: str) -> str:
 
 
 class Chat:
-    def __init__(self, files: ChatFiles, thinking: bool) -> None:
+    def __init__(self, files: ChatFiles, thinking: bool, began: str | None = None) -> None:
+        now = datetime.fromisoformat(began) if began else datetime.now()
         self.files, self.thinking = files, thinking
         self._tokenizer = _load(files.tokenizer)
         added = self._tokenizer.get_added_tokens_decoder().values()
@@ -89,7 +90,7 @@ class Chat:
         jinja.filters["tojson"] = lambda value, **how: json.dumps(
             value, **{"ensure_ascii": 0} | how
         )
-        jinja.globals.update(raise_exception=_refuse, strftime_now=datetime.now().strftime)
+        jinja.globals.update(raise_exception=_refuse, strftime_now=now.strftime)
         # {% generation %} only marks the assistant's text for transformers.
         source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", files.template)
         try:
@@ -105,9 +106,15 @@ class Chat:
         self.knows_tools = bool(re.search(r"\btools\b", files.template))
         self._opens_thought = opening.rstrip().endswith("<think>")
 
-    def prompt(self, messages: Messages, tools: Sequence[dict] = ()) -> list[int]:
+    def prompt(
+        self, messages: Messages, tools: Sequence[dict] = (), most: int = 2**40
+    ) -> list[int]:
+        """Of a prompt that cannot fit in `most` tokens, only enough is read to show that."""
         messages = _map_text(messages, lambda text: _hide(self._special, text))
-        return self._encode(self._render(messages, tools=list(tools) or None))
+        text = self._render(messages, tools=list(tools) or None)
+        if len(text) > 32 * most and len(start := self._encode(text[: 32 * most])) > 2 * most:
+            return start
+        return self._encode(text)
 
     def observation(self, messages: Messages) -> list[int]:
         """The tokens between a reply's end token and the next reply.

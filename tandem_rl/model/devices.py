@@ -1,84 +1,35 @@
-"""Which devices a process uses, and the one rule that spreads arrays over them."""
+"""Which devices a process uses, and the process-wide settings that the two scripts make."""
 
 import contextlib
 import ctypes
 import os
 import platform
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
+import comms
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, warn
+from tandem_rl.console import UserError
+from tandem_rl.model.placement import AXIS
+
+MEMORY_SHARE, _MOST = "XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9"
 
 
-def sharding(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-    """The rule: split the first axis that the devices divide. If none does, each has a copy."""
-    axis = next((i for i, size in enumerate(shape) if size % mesh.size == 0), None)
-    spec = [] if axis is None or mesh.size == 1 else [None] * axis + ["fsdp"]
-    return NamedSharding(mesh, PartitionSpec(*spec))
-
-
-def split(mesh: Mesh, tree: Any) -> Any:
-    """Applies the rule inside a compiled function. Gradients come back split the same way."""
-    if mesh.size == 1:
-        return tree
-    return jax.tree.map(
-        lambda x: jax.lax.with_sharding_constraint(x, sharding(mesh, x.shape)), tree
-    )
-
-
-def place(mesh: Mesh, tree: Any) -> Any:
-    """Host arrays to devices. Each device is sent its own part only."""
-
-    def put(x: np.ndarray) -> jax.Array:
-        if mesh.size == 1:
-            return jax.device_put(x, sharding(mesh, x.shape))
-        return jax.make_array_from_callback(x.shape, sharding(mesh, x.shape), x.__getitem__)
-
-    return jax.tree.map(put, tree)
-
-
-class Uploader:
-    """Places one version of the weights after another. Frozen tensors go up only once."""
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._held = mesh, dict[str, tuple[np.ndarray, jax.Array]]()
-
-    def __call__(self, tensors: dict[str, np.ndarray]) -> dict[str, jax.Array]:
-        for name, tensor in tensors.items():
-            if name not in self._held or self._held[name][0] is not tensor:
-                self._held[name] = tensor, place(self._mesh, tensor)
-        return {name: self._held[name][1] for name in tensors}
-
-
-def to_host(mesh: Mesh, x: jax.Array) -> np.ndarray:
-    """With several processes, all of them must call this."""
-    if not x.is_fully_addressable:
-        x = jax.jit(_same, out_shardings=NamedSharding(mesh, PartitionSpec()))(x)
-    elif mesh.size > 1 or mesh.devices.flat[0].platform != "cpu":
-        x = jnp.copy(x)  # or JAX would keep the host copy for as long as x lives
-    return np.asarray(x)
-
-
-def _same(x: jax.Array) -> jax.Array:
-    return x
-
-
-def prepare(config: Config) -> None:
-    """Process-wide settings, which must come before JAX first touches a device."""
-    # By default JAX takes most of a GPU at once, and a second process could not start.
+def prepare(kind: str = "auto") -> None:
+    """For a process that is Tandem's own. It must come before JAX first touches a device."""
+    # By default JAX takes 75% of a GPU at once, and never more. Take up to 90%, as it is needed.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if config.platform == "cpu":
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to be told in both spellings
+        os.environ.setdefault(MEMORY_SHARE, _MOST)
+    if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_default_matmul_precision", "highest")  # GPUs would round float32
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "tandem" / "jax"))
+        with contextlib.suppress(OSError):  # with nowhere to write, it compiles every time
+            folder = comms.user_folder("XDG_CACHE_HOME", "~/.cache")
+            jax.config.update("jax_compilation_cache_dir", str(folder / "jax"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if platform.libc_ver()[0] == "glibc":
         _keep_memory()
@@ -135,47 +86,24 @@ def mesh_for(config: Config, worker_index: int | None = None) -> Mesh:
         chosen = trainer_devices(_found(config), config)
     else:
         chosen = worker_devices(_found(config), config, worker_index)
-    mesh = Mesh(np.array(chosen), ("fsdp",))
-    jax.config.update("jax_default_device", mesh.local_devices[0])
-    return mesh
+    return Mesh(np.array(chosen), (AXIS,))
+
+
+def shared_memory(config: Config, index: int) -> dict[str, str]:
+    """The environment of a local worker. On a card of the trainer's, it gets only a quarter."""
+    found = _found(config)
+    shares = index < len(found) and found[index] in trainer_devices(found, config)
+    if not shares or os.environ.get(MEMORY_SHARE, _MOST) != _MOST:
+        return {}
+    return {} if "XLA_CLIENT_MEM_FRACTION" in os.environ else {MEMORY_SHARE: "0.25"}
 
 
 def describe(mesh: Mesh) -> str:
     return ", ".join(f"{d.platform}:{d.id}" for d in mesh.devices.flat)
 
 
-def footprint(tree: Any) -> tuple[int, int]:
-    """The bytes of some arrays, and how many of them one device really holds."""
-    arrays = {id(x): x for x in jax.tree.leaves(tree)}.values()
-    return sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
-
-
-def forward_dtype(config: Config, mesh: Mesh) -> str:
-    on_cpu = mesh.devices.flat[0].platform == "cpu"
-    return config.dtype if config.dtype != "auto" else "float32" if on_cpu else "bfloat16"
-
-
-def attention_kernel(mesh: Mesh, dtype: str, head_dim: int) -> Literal["xla", "cudnn"]:
-    """cuDNN's fused attention, if on this card it runs and agrees with the plain formula."""
-    if mesh.devices.flat[0].platform != "gpu" or dtype != "bfloat16":
-        return "xla"
-    rng = np.random.default_rng(0)
-    q, kv = (rng.normal(size=(mesh.size, 64, h, head_dim)).astype(jnp.bfloat16) for h in (4, 2))
-    inputs = place(mesh, (q, kv, np.tri(64, dtype=bool)[None, None].repeat(mesh.size, axis=0)))
-
-    def gradient(kernel: Literal["xla", "cudnn"]) -> np.ndarray:
-        def energy(q: jax.Array, kv: jax.Array, mask: jax.Array) -> jax.Array:
-            out = jax.nn.dot_product_attention(q, kv, kv, mask=mask, implementation=kernel)
-            return jnp.square(out).sum()
-
-        return to_host(mesh, jax.jit(jax.grad(energy))(*inputs)).astype(np.float32)
-
-    try:
-        fused, plain = gradient("cudnn"), gradient("xla")
-        if np.linalg.norm(fused - plain) < 0.05 * np.linalg.norm(plain):
-            return "cudnn"
-        reason = "its results differ"
-    except (RuntimeError, ValueError, NotImplementedError) as error:
-        reason = str(error)
-    warn(f"using plain attention, because cuDNN's does not work here: {reason}")
-    return "xla"
+def free_memory(mesh: Mesh) -> int:
+    """The bytes that this process may still take on each device. On a CPU, half of the host's."""
+    if stats := mesh.local_devices[0].memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 // mesh.size

@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tandem_rl.config import Config
 from tandem_rl.model.families import PROJECTIONS, Architecture
 from tandem_rl.model.pretrained import Tensors, write_tensors
+
+WRITTEN = ("adapter_model.safetensors", "adapter_config.json")  # by `export`
 
 
 def _pair(name: str) -> tuple[str, str]:
@@ -16,19 +17,19 @@ def _pair(name: str) -> tuple[str, str]:
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
 
-def shapes(arch: Architecture, config: Config) -> dict[str, tuple[int, ...]]:
+def shapes(arch: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
     adapters: dict[str, tuple[int, ...]] = {}
     for name, shape in arch.shapes().items():
         if name.endswith("_proj.weight"):
             a, b = _pair(name)
-            adapters[a], adapters[b] = (config.lora_rank, shape[1]), (shape[0], config.lora_rank)
+            adapters[a], adapters[b] = (rank, shape[1]), (shape[0], rank)
     return adapters
 
 
-def initial(arch: Architecture, config: Config) -> Iterator[tuple[str, np.ndarray]]:
+def initial(arch: Architecture, rank: int, seed: int) -> Iterator[tuple[str, np.ndarray]]:
     """B is zero, so training starts from the base model."""
-    rng = np.random.default_rng(config.seed)
-    for name, shape in shapes(arch, config).items():
+    rng = np.random.default_rng(seed)
+    for name, shape in shapes(arch, rank).items():
         yield (
             name,
             rng.uniform(-1, 1, shape) / shape[1] ** 0.5 if "lora_A" in name else np.zeros(shape),
@@ -45,16 +46,18 @@ def merged(
         yield name, tensor
 
 
-def export(folder: Path, adapters: dict[str, np.ndarray], config: Config) -> None:
+def export(
+    folder: Path, adapters: dict[str, np.ndarray], base: str, rank: int, scale: float
+) -> None:
     """Writes the adapters as PEFT stores them."""
     named = ((f"base_model.model.{name}", tensor) for name, tensor in adapters.items())
     write_tensors(folder, named, stem="adapter_model")
     description = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": config.model_id,
-        "r": config.lora_rank,
-        "lora_alpha": config.lora_scale * config.lora_rank,
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": scale * rank,
         "target_modules": PROJECTIONS,
     }
     (folder / "adapter_config.json").write_text(json.dumps(description, indent=2))

@@ -7,19 +7,19 @@
 A system prompt, a group's prompt and identical completions are all just shared prefixes. Nodes
 are in depth-first order, so node j is an ancestor of node i exactly when j <= i < end[j]: that is
 the attention mask. A block of neighbouring nodes has about one sequence's worth of ancestors,
-so attention gathers those and never looks at the rest of the tree. The sampler and the trainer
-both use this layout. NumPy only.
+so attention gathers those and never looks at the rest of the tree. The trainer computes its
+episodes this way, and the sampler its prompts. All of this is NumPy, on the host.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tandem_rl.model.placement import Model
+
 Array = Any  # NumPy when built here, JAX inside a compiled function
 Item = TypeVar("Item")
-BLOCK = 64  # queries that share one list of keys
 
 
 class Tree(NamedTuple):
@@ -29,35 +29,40 @@ class Tree(NamedTuple):
     paths: list[np.ndarray]  # for each sequence, the node of each token
 
 
-class Batch(NamedTuple):
-    """One forward pass: T queries, padded, in equal blocks that each see up to K keys."""
+class Visibility(NamedTuple):
+    """The queries of a pass come in equal blocks, each of which sees up to K nodes."""
 
-    tokens: Array  # [T]
-    positions: Array  # [T]
-    rows: Array  # [T] where each query's key and value go in a cache
-    keys: Array  # [blocks, K] the rows that each block reads
+    keys: Array  # [blocks, K] those nodes
     first: Array  # [blocks, K] a key is visible to the queries first <= t < last
     last: Array  # [blocks, K]
 
 
-class Pack(NamedTuple):
-    """Episodes ready for scoring. Their M sampled tokens need only E distinct predictions."""
+class Layout(NamedTuple):
+    """One forward pass: T queries, padded."""
 
-    batch: Batch
+    tokens: Array  # [T]
+    positions: Array  # [T]
+    sees: Visibility
+
+
+class Pack(NamedTuple):
+    """Episodes that share a pass. Their M sampled tokens need only E distinct predictions."""
+
+    layout: Layout
     sources: Array  # [E] the node that predicts ...
     targets: Array  # [E] ... this token
     predictions: Array  # [M] which prediction each sampled token is, episode after episode
 
 
-def bucket(size: int, unit: int, per_doubling: int = 1) -> int:
-    """Rounds up to one of a few sizes for each doubling, because every shape is compiled."""
+def bucket(size: int, unit: int, per_doubling: int = 2) -> int:
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12 ... units, because every new shape must be compiled."""
     units = max(-(-size // unit), 1)
     step = max((1 << (units.bit_length() - 1)) // per_doubling, 1)
     return -(-units // step) * step * unit
 
 
-def pad(values: Array, size: int, dtype: type = np.int32) -> np.ndarray:
-    padded: np.ndarray = np.zeros((size, *np.shape(values)[1:]), dtype)
+def pad(values: Array, size: int, dtype: type = np.int32, fill: int = 0) -> np.ndarray:
+    padded: np.ndarray = np.full((size, *np.shape(values)[1:]), fill, dtype)
     padded[: len(values)] = values
     return padded
 
@@ -65,10 +70,10 @@ def pad(values: Array, size: int, dtype: type = np.int32) -> np.ndarray:
 def _shared(a: np.ndarray, b: np.ndarray) -> int:
     both = min(len(a), len(b))
     differs = np.flatnonzero(a[:both] != b[:both])
-    return differs[0] if len(differs) else both
+    return int(differs[0]) if len(differs) else both
 
 
-def prefix_tree(sequences: Sequence[np.ndarray]) -> Tree:
+def build(sequences: Sequence[np.ndarray]) -> Tree:
     most = sum(map(len, sequences))
     tokens, positions, ends = np.empty((3, most), np.int32)
     paths = list(sequences)
@@ -87,62 +92,72 @@ def prefix_tree(sequences: Sequence[np.ndarray]) -> Tree:
     return Tree(tokens[:nodes], positions[:nodes], ends[:nodes], paths)
 
 
-def lay_out(tree: Tree, queries: np.ndarray, rows: np.ndarray, size: int, block: int) -> Batch:
-    """A pass that computes the nodes `queries` (ascending); node n's key is in row `rows[n]`."""
-    first = np.searchsorted(queries, np.arange(len(rows)))
-    last = np.searchsorted(queries, tree.ends)
+def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
+    """A pass that computes the nodes `queries`, which ascend."""
+    size, block = bucket(len(queries), model.sizes.unit * model.token_shares), model.sizes.block
+    nodes = np.arange(len(tree.tokens))
+    first, last = np.searchsorted(queries, nodes), np.searchsorted(queries, tree.ends)
     seen = [
         np.flatnonzero((first < start + block) & (last > np.maximum(first, start)))
         for start in range(0, size, block)
     ]
-    width = bucket(max(128, *map(len, seen)), 64, 4)
-    keys, firsts, lasts = (np.stack([pad(a[n], width) for n in seen]) for a in (rows, first, last))
-    per_query = (pad(a[queries], size) for a in (tree.tokens, tree.positions, rows))
-    return Batch(*per_query, keys, firsts, lasts)  # type: ignore[call-arg]
+    # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width is a
+    # multiple of 128, as it must be: on other ones, cuDNN's backward pass has given NaN.
+    width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
+    sees = Visibility(*(np.stack([pad(a[n], width) for n in seen]) for a in (nodes, first, last)))
+    return Layout(pad(tree.tokens[queries], size), pad(tree.positions[queries], size), sees)
 
 
-def pack(tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray], devices: int = 1) -> Pack:
+def pack(model: Model, tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> Pack:
+    """A mask is 1 at the tokens whose log-probs are wanted."""
     sampled = [np.flatnonzero(mask) for mask in masks]
     # Nothing is predicted from the last sampled token, or from what follows it.
-    tree = prefix_tree([t[: at[-1]] for t, at in zip(tokens, sampled, strict=True)])
-    nodes = np.arange(len(tree.tokens))
-    batch = lay_out(tree, nodes, nodes, bucket(len(nodes), BLOCK * devices, 8), BLOCK)
+    tree = build([t[: at[-1]] for t, at in zip(tokens, sampled, strict=True)])
+    layout = lay_out(model, tree, np.arange(len(tree.tokens)))
     pairs = [
         np.stack([path[at - 1], t[at]], axis=1)
         for path, t, at in zip(tree.paths, tokens, sampled, strict=True)
     ]
     distinct, predictions = np.unique(np.concatenate(pairs), axis=0, return_inverse=True)
-    sources, targets = pad(distinct, bucket(len(distinct), BLOCK * devices, 4)).T
-    return Pack(batch, sources, targets, pad(predictions.ravel(), bucket(predictions.size, 1024)))
+    # E is a simple fraction of T, and M seldom varies, so that they add few shapes to T's.
+    sources, targets = pad(distinct, bucket(len(distinct), len(layout.tokens) // 4, 1)).T
+    size = bucket(predictions.size, 4 * model.sizes.pack_tokens * model.token_shares, 1)
+    return Pack(layout, sources, targets, pad(predictions.ravel(), size))
 
 
-def in_packs(
-    arrivals: Iterable[list[Item]],
-    tokens_of: Callable[[Item], np.ndarray],
-    budget: int,
-    most: int | None = None,
-) -> Iterator[list[Item]]:
-    """Regroups episodes, as they arrive, into packs of up to `budget` nodes and `most` episodes.
+class Packer(Generic[Item]):
+    """Deals items, as they arrive, into packs of up to `budget` nodes and `most` items.
 
-    Very small arrivals wait for company. The packs depend on order alone, and never on timing.
+    Packs are filled, so that nearly all have one shape. They depend on order, never on timing.
     """
-    waiting: list[Item] = []
-    for arrived in itertools.chain(arrivals, [None]):
-        waiting += arrived or []
-        while tokens := [tokens_of(item) for item in waiting]:
-            if arrived is not None and len(prefix_tree(tokens).tokens) < budget // 4:
-                break
-            count = _count_fitting(tokens[:most], budget)
-            yield waiting[:count]
-            del waiting[:count]
 
+    def __init__(self, budget: int, most: int | None = None) -> None:
+        self._budget, self._most = budget, most
+        self._full: list[list[Item]] = []
+        self._begin()
 
-def _count_fitting(tokens: list[np.ndarray], budget: int) -> int:
-    """A pack may always be twice its longest episode, or a long prompt could never be shared."""
-    nodes = longest = len(tokens[0])
-    for count, (previous, sequence) in enumerate(itertools.pairwise(tokens), 1):
-        nodes += len(sequence) - _shared(previous, sequence)  # at most: it may share with others
-        longest = max(longest, len(sequence))
-        if nodes > max(budget, 2 * longest):
-            return count
-    return len(tokens)
+    def add(self, items: Sequence[Item], tokens: Sequence[np.ndarray]) -> None:
+        for i in sorted(range(len(items)), key=lambda i: tokens[i].tobytes()):
+            new = len(tokens[i]) - _shared(self._previous, tokens[i])  # at most
+            # A pack may always be twice its longest item, or a long prompt could never be shared.
+            limit = max(self._budget, 2 * self._longest, 2 * len(tokens[i]))
+            if self._open and (self._nodes + new > limit or len(self._open) == self._most):
+                self._full.append(self._open)
+                self._begin()
+                new = len(tokens[i])
+            self._open.append(items[i])
+            self._nodes, self._previous = self._nodes + new, tokens[i]
+            self._longest = max(self._longest, len(tokens[i]))
+
+    def take_full(self) -> list[list[Item]]:
+        full, self._full = self._full, []
+        return full
+
+    def take_all(self) -> list[list[Item]]:
+        packs = self.take_full() + ([self._open] if self._open else [])
+        self._begin()
+        return packs
+
+    def _begin(self) -> None:
+        self._open: list[Item] = []
+        self._nodes, self._longest, self._previous = 0, 0, np.zeros(0, np.int32)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub.constants
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -22,6 +21,7 @@ _COMPANIONS = (
     "generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json "
     "added_tokens.json vocab.json merges.txt tokenizer.model chat_template.jinja chat_template.json"
 ).split()
+WRITTEN = ("model*.safetensors", _INDEX, "config.json", *_COMPANIONS)  # by `export`
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -33,10 +33,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Pretrained:
-    def __init__(self, model_id: str) -> None:
-        self.folder = Path(model_id).expanduser()
+    def __init__(self, model_id: str, revision: str | None = None) -> None:
+        self.folder, self.revision = Path(model_id).expanduser(), None
         if not self.folder.is_dir():
-            self.folder = _download(model_id)
+            self.folder = _download(model_id, revision)
+            self.revision = self.folder.name  # the hub's cache names a snapshot for its commit
         self.config = read_json(self.folder / "config.json")
         if "model_type" not in self.config and (self.folder / "model").is_dir():
             raise UserError(f"{self.folder} is a run's folder; its model is {self.folder}/model")
@@ -46,6 +47,12 @@ class Pretrained:
 
     def tensors(self) -> Tensors:
         return read_tensors(self.folder, self.arch.shapes())
+
+    def files(self) -> list[Path]:
+        """Those that decide what the model is and how it is spoken to."""
+        shards = sorted(set(read_json(self.folder / _INDEX).get("weight_map", {}).values()))
+        names = ["config.json", *_COMPANIONS, *(shards or ["model.safetensors"])]
+        return [self.folder / name for name in names if (self.folder / name).exists()]
 
     def export(self, folder: Path, tensors: Tensors, dtype: str) -> None:
         write_tensors(
@@ -58,12 +65,16 @@ class Pretrained:
                 shutil.copyfile(self.folder / name, folder / name)
 
 
-def _download(model_id: str) -> Path:
+def _download(model_id: str, revision: str | None) -> Path:
+    import huggingface_hub.constants  # slow to import, and workers never need it
+
     try:
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # refuse before fetching gigabytes
-            families.read(read_json(Path(huggingface_hub.hf_hub_download(model_id, "config.json"))))
+            config = huggingface_hub.hf_hub_download(model_id, "config.json", revision=revision)
+            families.read(read_json(Path(config)))
         files = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
-        return Path(huggingface_hub.snapshot_download(model_id, allow_patterns=files))
+        found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
+        return Path(found)
     except UserError:
         raise
     except Exception as error:  # the hub's errors share no narrower base class
@@ -99,6 +110,7 @@ def write_tensors(folder: Path, tensors: Tensors, stem: str = "model") -> None:
             save_file(shard, folder / file, metadata={"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write {folder / file}: {error}") from None
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
         index.update(dict.fromkeys(shard, file))
         shard.clear()
 

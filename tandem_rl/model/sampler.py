@@ -1,33 +1,49 @@
-"""Batched sampling for many episodes at once, over one pool of cached keys and values.
+"""Continuous batching: decides who is in the cache, and keeps the device supplied with work.
 
-An episode's thread calls `reply` and blocks. The main thread calls `advance`, which picks the
-waiting sequences afresh for every token, so the batch shrinks and refills by itself. A sequence is
-a list of pool rows. Sequences with a common prefix and the same weights share its rows, and each
-keeps its rows between turns. No row is ever read under other weights than it was written with.
+The sampler has one thread. Anyone may `open` a sequence and ask it for a `reply`, which comes as
+a future. Each round, the thread
+
+  1. chooses who runs: the oldest askers that use one version of the weights, and fit in memory;
+  2. queues a prefill for those whose reply is starting, and a few tokens of decoding for all;
+  3. reads the results of the round *before*, while the device is busy with this one's.
+
+So the device never waits, and a round's cost to the host does not depend on the context's length.
+A sequence keeps its slot between turns. If memory runs short the youngest lose theirs, and are
+read in again later, which changes no sample. No row is read under other weights than wrote it.
 """
 
+import contextlib
+import math
+import queue
 import threading
 import time
-from concurrent.futures import CancelledError
+from collections.abc import Sequence as ListOf
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from tandem_rl.config import Config
-from tandem_rl.model import devices, prefix_tree
-from tandem_rl.model.decoder import KV, Model, Weights, forward, head_weights, logits
-from tandem_rl.model.families import EMBEDDING
-from tandem_rl.model.prefix_tree import bucket, pad
+from tandem_rl.console import UserError
+from tandem_rl.model import cache, decoder, devices, generation
+from tandem_rl.model.generation import Cursor, Orders, Prompt, Rules, Sampled
+from tandem_rl.model.placement import Model, Weights
+from tandem_rl.model.prefix_tree import Packer, bucket, pad
 
-FIRST_ROWS = 8192  # the pool doubles when it is full
-PREFILL_TOKENS = 2048  # a pass, for each device; longer prompts take several
-DECODE_BLOCK = 8
-FAN = 256  # see _draw
-GATHER_SECS = 0.25  # how long new episodes get to arrive, so that they start as one batch
+GATHER_SECS = 0.25  # how long a sequence is expected to ask, after it opens or is answered
+TINY_CACHE_BYTES = 2**25
+FIRST_TOKENS = 32  # drawn in one call
+
+
+class SamplerError(RuntimeError):
+    """The sampler has stopped, perhaps for lack of device memory. It is no episode's fault."""
+
+
+class Reply(NamedTuple):
+    tokens: list[int]
+    logprobs: list[float]
+    entropies: list[float]
 
 
 @dataclass(eq=False)
@@ -35,178 +51,323 @@ class Sequence:
     """One episode's place in the sampler."""
 
     weights: Weights
-    rng: np.random.Generator
+    key: np.ndarray
     temperature: float
-    opened: float = field(default_factory=time.monotonic)
-    tokens: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))
-    rows: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # of the first tokens
-    expected: bool = True  # its first request is on its way
+    expected_until: float
+    request: "_Request | None" = None
+    slot: int | None = None
+    cached: int = 0  # positions of the slot that are known to be filled
+    opening: bytes = b""  # its first prompt, by which its group finds it
     closed: bool = False
-    # The reply being sampled. While `waiting`, only the main thread touches the sequence.
-    waiting: bool = False
-    limit: int = 0
-    deadline: float = 0
-    logprobs: list[float] = field(default_factory=list)
-    answered: threading.Event = field(default_factory=threading.Event)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _draw(
-    model: Model, top_k: int, top_p: float, head: tuple, x: Array, at: Array, dice: Array
-) -> tuple[Array, Array]:
-    """Samples a token after each x[at]. A row of `dice` is a temperature, then Gumbel noise.
+@dataclass(eq=False)
+class _Request:
+    sequence: Sequence
+    prompt: np.ndarray
+    stop: int  # the length at which the reply is cut off
+    deadline: float
+    future: Future[Reply] = field(default_factory=Future)
+    reply: Reply = field(default_factory=lambda: Reply([], [], []))
+    queued: int = 0  # the most its length can be when the device is done; 0 before its prefill
 
-    Noise for a whole vocabulary is slow to make, so this draws one of its FAN-token slices by
-    total probability and then a token within the slice, which is the same distribution.
-    """
-    temperature, noise = dice[:, :1], dice[:, 1:]
-    z = logits(model, head, x[at]) / jnp.where(temperature > 0, temperature, 1)
-    if top_k or top_p < 1:
-        ranked = jax.lax.top_k(z, min(top_k or z.shape[1], z.shape[1]))[0]
-        p = jax.nn.softmax(ranked)
-        allowed = (jnp.cumsum(p, axis=1) - p < top_p) | (top_p == 1)
-        z = jnp.where(z >= jnp.where(allowed, ranked, jnp.inf).min(1, keepdims=True), z, -jnp.inf)
-    z = jnp.pad(z, ((0, 0), (0, -z.shape[1] % FAN)), constant_values=-jnp.inf)
-    z, each = z.reshape(len(at), -1, FAN), jnp.arange(len(at))
-    mass = jax.nn.logsumexp(z, axis=2)
-    outer = jnp.argmax(jnp.where(temperature > 0, mass + noise[:, FAN:], z.max(axis=2)), axis=1)
-    inner = jnp.argmax(z[each, outer] + jnp.where(temperature > 0, noise[:, :FAN], 0), axis=1)
-    return outer * FAN + inner, z[each, outer, inner] - jax.nn.logsumexp(mass, axis=1)
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.reply.tokens)
+
+    def tokens(self) -> np.ndarray:
+        return np.concatenate([self.prompt, np.array(self.reply.tokens, np.int32)])
+
+
+def cache_rows(model: Model, free_bytes: int, versions: int) -> int:
+    """What fits beside so many versions of the weights. A fifth is left for the passes to use."""
+    shapes = model.arch.shapes().items()
+    held = sum(math.prod(model.weight_sharding(*item).shard_shape(item[1])) for item in shapes)
+    spare = free_bytes - versions * held * np.dtype(model.dtype).itemsize
+    return max(int(0.8 * spare) // cache.row_bytes(model), 0)
 
 
 class Sampler:
-    def __init__(self, model: Model, config: Config, end_tokens: list[int]) -> None:
-        self.model, self.config, self.end_tokens = model, config, set(end_tokens)
+    def __init__(self, model: Model, rules: Rules, slots: int = 64, versions: int = 1) -> None:
+        """Decodes up to `slots` sequences at once. `versions` of the weights are yet to load."""
+        self.model, self.rules, self._slots = model, rules, slots
+        self.capacity = cache_rows(model, devices.free_memory(model.mesh), versions)
+        self._cache = cache.Cache(model)
         self._sequences: list[Sequence] = []  # oldest first
-        self._cache: list[KV] = []
-        self._free = np.zeros(0, np.int32)
-        self._asked = threading.Event()
+        self._unread: list[tuple[dict[int, _Request], Sampled]] = []  # by column of the result
+        self._inbox: queue.SimpleQueue[Sequence | _Request | None] = queue.SimpleQueue()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
+        self._thread.start()
 
-    def open(self, weights: Weights, seed: list[int], temperature: float) -> Sequence:
-        """Main thread. Set `closed` to give the sequence's rows back."""
-        self._sequences.append(Sequence(weights, np.random.default_rng(seed), temperature))
-        return self._sequences[-1]
+    # For any thread
 
-    def cancel_all(self) -> None:
-        """Main thread. Every present and later `reply` of the open sequences raises."""
-        for sequence in self._sequences:
-            sequence.closed = True
-            sequence.answered.set()
+    def open(self, weights: Weights, seed: ListOf[int], temperature: float) -> Sequence:
+        key = np.random.SeedSequence(seed).generate_state(2)
+        self._inbox.put(sequence := Sequence(weights, key, temperature, _soon()))
+        return sequence
 
     def reply(
-        self, sequence: Sequence, tokens: np.ndarray, limit: int, deadline: float
-    ) -> tuple[list[int], list[float]]:
-        """Any other thread. Extends `tokens` until an end token, `limit` more, or the deadline."""
-        sequence.tokens, sequence.logprobs = tokens, []
-        sequence.limit, sequence.deadline = limit, deadline
-        sequence.answered.clear()
-        sequence.waiting, sequence.expected = True, False
-        self.wake()
-        if not sequence.closed:
-            sequence.answered.wait()
-        if sequence.closed:
-            raise CancelledError
-        return sequence.tokens[len(tokens) :].tolist(), sequence.logprobs
+        self, sequence: Sequence, tokens: np.ndarray, limit: int, deadline: float = math.inf
+    ) -> Future[Reply]:
+        """Samples until an end token, `limit` tokens, or the deadline on time.monotonic's clock.
 
-    def wake(self) -> None:
-        self._asked.set()
+        `tokens` must begin with all that the sequence has been given and has said so far.
+        """
+        if (stop := len(tokens) + limit) > self._longest:
+            raise UserError(
+                f"an episode of up to {stop} tokens cannot fit in the cache, which has memory for "
+                f"{self._longest}. Lower --max_response_length, or give the worker more devices "
+                "with --mesh_fsdp"
+            )
+        request = _Request(sequence, np.asarray(tokens, np.int32), stop, deadline)
+        request.future.set_running_or_notify_cancel()  # to cancel it, release the sequence
+        self._inbox.put(request)
+        return request.future
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.closed = True
+        self._inbox.put(None)
+
+    def generate(
+        self, weights: Weights, prompts: ListOf[ListOf[int]], seed: ListOf[int], limit: int
+    ) -> list[Reply]:
+        """One reply to each prompt at temperature 1, for callers that have nothing else to do."""
+        sequences = [self.open(weights, [*seed, i], 1.0) for i in range(len(prompts))]
+        futures = []
+        for sequence, prompt in zip(sequences, prompts, strict=True):
+            futures.append(self.reply(sequence, np.array(prompt), limit))
+            futures[-1].add_done_callback(lambda _, done=sequence: self.release(done))  # type: ignore[misc]
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        self._stopping = True
+        self._inbox.put(None)
+        self._thread.join()
+
+    # The sampler's own thread
+
+    def _run(self) -> None:
+        try:
+            patience: float | None = None
+            while not self._stopping:
+                self._take_in(patience)
+                patience = self._round()
+        except Exception as cause:
+            self._cache.layers, self._unread = [], []
+            while not self._stopping:  # every request fails from now on
+                for request in self._asking():
+                    error = SamplerError(f"the sampler failed: {cause}")
+                    error.__cause__, request.sequence.request = cause, None
+                    request.future.set_exception(error)
+                self._take_in(None)
+
+    def _take_in(self, patience: float | None) -> None:
+        with contextlib.suppress(queue.Empty):
+            news = self._inbox.get(timeout=patience)
+            while True:
+                if isinstance(news, Sequence):
+                    self._sequences.append(news)
+                elif news:
+                    news.sequence.request, news.sequence.expected_until = news, 0
+                    news.sequence.opening = news.sequence.opening or news.prompt.tobytes()
+                news = self._inbox.get_nowait()
+        self._sequences = [s for s in self._sequences if not s.closed]
+
+    def _asking(self) -> list[_Request]:
+        return [s.request for s in self._sequences if s.request]
+
+    def _round(self) -> float | None:
+        """Returns how long to wait for news before the next round; None is for ever."""
+        now = time.monotonic()
+        for request in self._asking():
+            if now > request.deadline:
+                self._answer(request)
+        expected = max((s.expected_until for s in self._sequences), default=0) - now
+        if not self._unread and not any(request.queued for request in self._asking()):
+            if not self._asking():
+                return None
+            if expected > 0:  # so that a group starts together, and in a cache of the right size
+                return expected
+
+        running, resident = self._choose(now)
+        if self._must_reshape(resident):
+            self._read(len(self._unread))  # rare, so the device may wait while the host catches up
+            running, resident = self._choose(now)
+            self._reshape(resident)
+        taken = {s.slot for s in resident}
+        free = (slot for slot in range(self._cache.slots) if slot not in taken)
+        for sequence in resident:
+            sequence.slot = next(free) if sequence.slot is None else sequence.slot
+
+        earlier = len(self._unread)
+        self._prefill([request for request in running if not request.queued])
+        self._decode([request for request in running if request.queued < request.stop])
+        self._read(earlier)
+        return 0 if running or earlier else max(expected, 0)
+
+    # 1. Who runs
+
+    def _choose(self, now: float) -> tuple[list[_Request], list[Sequence]]:
+        """Returns the requests to work on, and the sequences to have in the cache."""
+        asking = self._asking()
+        # One that was just answered keeps its place a moment: it may ask again, or soon be gone.
+        held = sum(s.slot is not None and s.expected_until > now for s in self._sequences)
+        running = [r for r in asking if r.sequence.weights is asking[0].sequence.weights]
+        running = running[: max(self._slots - held, 0)]
+        # A reply of one token comes out of its prefill, and needs no slot.
+        wanting = [r.sequence for r in running if r.stop > len(r.prompt) + 1]
+        chosen, left_out = set(wanting), set()
+        candidates = [s for s in self._sequences if s in chosen or s.slot is not None]
+        resident: list[Sequence] = []
+        length = 0
+        for sequence in dict.fromkeys(wanting[:1] + candidates):  # someone always makes progress
+            longer = max(length, self._rounded(self._needs(sequence)))
+            if (len(resident) + 1) * longer <= self.capacity:
+                resident.append(sequence)
+                length = longer
+            else:
+                left_out.add(sequence)
+        return [r for r in running if r.sequence not in left_out], resident
 
     @property
-    def idle(self) -> bool:
-        return not self._sequences
+    def _longest(self) -> int:
+        return self.capacity // self.model.sizes.length_unit * self.model.sizes.length_unit
 
-    def advance(self) -> bool:
-        """Main thread. Runs one forward pass, or waits a moment and returns False."""
-        self._asked.clear()
-        now = time.monotonic()
-        self._sequences = [s for s in self._sequences if not s.closed]
+    def _needs(self, sequence: Sequence) -> int:
+        """The cache length that will do for this sequence until the end of the round."""
+        if request := sequence.request:
+            ahead = max(request.queued, request.length + 1) + self.model.sizes.tokens_a_read
+            return min(ahead, request.stop)
+        return sequence.cached + 1
+
+    def _rounded(self, length: int, per_doubling: int = 2) -> int:
+        return min(bucket(length, self.model.sizes.length_unit, per_doubling), self._longest)
+
+    def _shape_for(self, resident: list[Sequence]) -> tuple[int, int]:
+        """Each new shape costs a compilation, so small savings are passed up."""
+        length = self._rounded(max(map(self._needs, resident), default=1))
+        slots = bucket(len(resident), min(self.model.sizes.slot_unit, self._slots))
+        if any(s.slot is not None for s in resident) and slots <= self._cache.slots < 4 * slots:
+            slots = self._cache.slots
+        slots = min(slots, self.capacity // length)
+        # Plain attention reads the whole cache, so that grows by stages, unless it is tiny.
+        final = max((s.request.stop if s.request else s.cached + 1 for s in resident), default=1)
+        final, tiny = self._rounded(final, 4), TINY_CACHE_BYTES // cache.row_bytes(self.model)
+        at_once = self.model.cudnn or final <= 2 * length or slots * final <= tiny
+        return slots, final if at_once and slots * final <= self.capacity else length
+
+    def _must_reshape(self, resident: list[Sequence]) -> bool:
+        if not resident:
+            return not self._cache.layers
+        holders, now = {s for s in self._sequences if s.slot is not None}, self._cache
+        too_small = len(resident) > now.slots or max(map(self._needs, resident)) > now.length
+        rows = math.prod(self._shape_for(resident)) * (2 if holders else 1.4)
+        return too_small or rows < now.slots * now.length or not holders <= set(resident)
+
+    def _reshape(self, resident: list[Sequence]) -> None:
+        slots, length = self._shape_for(resident)
+        kept = {s: (s.slot, s.cached) for s in resident if s.slot is not None}
+        self._cache.reshape(slots, length, list(kept.values()))
         for sequence in self._sequences:
-            if sequence.waiting and now > sequence.deadline:
-                self._answer(sequence)
-        arriving = any(s.expected and now < s.opened + GATHER_SECS for s in self._sequences)
-        waiting = [s for s in self._sequences if s.waiting]
-        if arriving or not waiting:
-            self._asked.wait(0.005)
-            return False
-        weights = waiting[0].weights
-        chosen = [s for s in waiting if s.weights is weights][: self.config.decode_slots]
-        reading = [s for s in chosen if len(s.tokens) - len(s.rows) > 1]
-        x, ready = self._forward(weights, reading or chosen, prefill=bool(reading))
-        if ready:
-            self._sample(weights, x, ready)
-        return True
+            if sequence.slot is not None and sequence not in kept:
+                sequence.slot, sequence.cached = None, 0
+                if sequence.request:
+                    sequence.request.queued = 0
+        tokens, positions = np.zeros((2, slots), np.int32)
+        for slot, sequence in enumerate(kept):
+            sequence.slot = slot
+            if (request := sequence.request) and request.queued:
+                tokens[slot], positions[slot] = request.reply.tokens[-1], request.length - 1
+        self._cursor = self.model.place(Cursor(tokens, positions))  # type: ignore[arg-type]
 
-    def _forward(
-        self, weights: Weights, chosen: list[Sequence], prefill: bool
-    ) -> tuple[Array, dict[Sequence, int]]:
-        """Caches the chosen sequences' new tokens. Says where in x each one's last token is.
+    # 2. Work for the device
 
-        tree node   0  1  2  3  4     two sequences that share nodes 0 and 1, ending at 2 and 4
-        pool row    7  9  0  0  0     0 is "not cached yet"; these nodes are given fresh rows ...
-        place in x        0  1  2     ... and are the queries
-        """
-        # Any sequence with the same weights can lend the rows of a prefix that it has cached.
-        lenders = [s for s in self._sequences if prefill and s.weights is weights and len(s.rows)]
-        tree = prefix_tree.prefix_tree(
-            [s.tokens for s in chosen] + [s.tokens[: len(s.rows)] for s in lenders]
+    def _prefill(self, starting: list[_Request]) -> None:
+        packer = Packer[_Request](self.model.pack_tokens)
+        packer.add(starting, [request.tokens() for request in starting])
+        for requests in packer.take_all():
+            weights = requests[0].sequence.weights
+            prompts = [Prompt(r.tokens(), r.sequence.slot, r.sequence.cached) for r in requests]
+            x, tips = generation.prefill(weights, self._cache, prompts, self._lenders(requests))
+            for i in range(0, len(requests), FIRST_TOKENS):
+                some = slice(i, i + FIRST_TOKENS)
+                self._begin_replies(requests[some], x, tips[some])
+
+    def _lenders(self, requests: list[_Request]) -> list[Prompt]:
+        """For those that start late, a sibling whose slot has their prompt."""
+        weights, wanted = requests[0].sequence.weights, {r.sequence.opening for r in requests}
+        lenders = {}
+        for s in self._sequences:
+            if s.slot is not None and s.cached and s.weights is weights and s.opening in wanted:
+                tokens = np.frombuffer(s.opening, np.int32)
+                lenders[s.opening] = Prompt(tokens, s.slot, len(tokens))
+        return list(lenders.values())
+
+    def _begin_replies(self, requests: list[_Request], x: jax.Array, tips: np.ndarray) -> None:
+        columns, sequences = dict(enumerate(requests)), [r.sequence for r in requests]
+        slots = [cache.NOWHERE if s.slot is None else s.slot for s in sequences]
+        slots, at, positions = self.model.place(
+            [pad(slots, FIRST_TOKENS, fill=cache.NOWHERE), pad(tips, FIRST_TOKENS)]
+            + [pad([r.length - 1 for r in requests], FIRST_TOKENS)]
         )
-        rows = np.zeros(len(tree.tokens), np.int32)
-        for sequence, path in zip(chosen + lenders, tree.paths, strict=True):
-            rows[path[: len(sequence.rows)]] = sequence.rows
-        tips = [path[-1] for path in tree.paths[: len(chosen)]]
-        mesh = self.model.mesh
-        queries = np.union1d(np.flatnonzero(rows == 0), tips)
-        queries = queries[: PREFILL_TOKENS * mesh.size]  # parents come first; the rest can wait
-        fresh = queries[rows[queries] == 0]
-        rows[fresh] = self._allocate(len(fresh), weights[EMBEDDING].dtype)
+        head, orders = decoder.head_weights(sequences[0].weights), self._orders(columns, positions, 1)
+        first = generation.first_tokens(self.model, self.rules, head, x, at, orders)
+        self._cursor = generation.point(self.model, self._cursor, slots, first, positions)
+        self._unread.append((columns, first))
+        for request in requests:
+            request.queued = request.length + 1
+            request.sequence.cached = 0 if request.sequence.slot is None else request.length
 
-        block = prefix_tree.BLOCK if prefill else DECODE_BLOCK
-        size = bucket(len(queries), block * mesh.size, 2)
-        batch = devices.place(mesh, prefix_tree.lay_out(tree, queries, rows, size, block))
-        for sequence, path in zip(chosen, tree.paths, strict=False):
-            sequence.rows = rows[path][: np.count_nonzero(rows[path])]
-        places = np.searchsorted(queries, tips)
-        ready = {s: at for s, at in zip(chosen, places, strict=True) if at < len(queries)}
-        return forward(self.model, weights, batch, self._cache), ready
-
-    def _sample(self, weights: Weights, x: Array, ready: dict[Sequence, int]) -> None:
-        size, faces = (
-            bucket(len(ready), DECODE_BLOCK, 2),
-            FAN + -(-self.model.arch.vocabulary // FAN),
+    def _decode(self, running: list[_Request]) -> None:
+        if not running:
+            return
+        columns = {r.sequence.slot or 0: r for r in running}
+        orders = self._orders(columns, self._cursor.position, self.model.sizes.tokens_a_read)
+        weights = running[0].sequence.weights
+        self._cache.layers, self._cursor, sampled = generation.decode(
+            self.model, self.rules, weights, self._cache.layers, self._cursor, orders
         )
-        dice = [np.append(s.temperature, s.rng.gumbel(size=faces)) for s in ready]
-        inputs = x, pad(list(ready.values()), size), pad(dice, size, np.float32)
-        top = self.config.top_k, self.config.top_p
-        tokens, logprobs = jax.device_get(_draw(self.model, *top, head_weights(weights), *inputs))
-        for sequence, token, logprob in zip(ready, tokens, logprobs, strict=False):
-            sequence.tokens = np.append(sequence.tokens, token)
-            sequence.logprobs.append(float(logprob))
-            if token in self.end_tokens or len(sequence.logprobs) == sequence.limit:
-                self._answer(sequence)
+        self._unread.append((columns, sampled))
+        for request in running:
+            request.queued = min(request.queued + self.model.sizes.tokens_a_read, request.stop)
+
+    def _orders(self, columns: dict[int, _Request], positions: jax.Array, steps: int) -> Orders:
+        size = len(positions)
+        keys, stops = np.zeros((size, 2), np.uint32), np.zeros(size, np.int32)
+        temperatures = np.zeros(size, np.float32)
+        for column, request in columns.items():
+            keys[column], temperatures[column] = request.sequence.key, request.sequence.temperature
+            stops[column] = request.stop
+        noise = generation.gumbel_noise(self.model, steps, self.model.place(keys), positions)
+        return Orders(noise, *self.model.place((temperatures, stops)))
+
+    # 3. Results
+
+    def _read(self, count: int) -> None:
+        """Waits for the oldest `count` results."""
+        for columns, sampled in self._unread[:count]:
+            results = [x.T.tolist() for x in jax.device_get(sampled)]
+            for column, request in columns.items():
+                if request.future.done():
+                    continue
+                made = len(results[0][column]) - results[0][column].count(-1)
+                for values, result in zip(request.reply, results, strict=True):
+                    values += result[column][:made]
+                if request.sequence.slot is not None:
+                    request.sequence.cached = request.length - 1
+                if (
+                    request.length == request.stop
+                    or request.reply.tokens[-1] in self.rules.end_tokens
+                ):
+                    self._answer(request)
+        del self._unread[:count]
 
     @staticmethod
-    def _answer(sequence: Sequence) -> None:
-        sequence.waiting = False
-        sequence.answered.set()
+    def _answer(request: _Request) -> None:
+        request.sequence.request, request.sequence.expected_until = None, _soon()
+        request.future.set_result(request.reply)
 
-    def _allocate(self, count: int, dtype: jnp.dtype) -> np.ndarray:
-        if len(self._free) < count:  # free: no open sequence holds it, and not 0, for padding
-            held = np.unique(np.concatenate([[0], *(s.rows for s in self._sequences)]))
-            size = len(self._cache[0][0]) if self._cache else 0
-            if len(held) + count > size:
-                size = bucket(len(held) + count, FIRST_ROWS)
-                self._grow(size, dtype)
-            self._free = np.setdiff1d(np.arange(size), held)
-        taken, self._free = self._free[:count], self._free[count:]
-        return taken
 
-    def _grow(self, size: int, dtype: jnp.dtype) -> None:
-        arch = self.model.arch
-        empty = jnp.zeros((0, arch.kv_heads, arch.head_dim), dtype)
-        self._cache = self._cache or [(empty, empty)] * arch.layers
-        grown = jax.jit(
-            lambda old: jnp.pad(old, ((0, size - len(old)), (0, 0), (0, 0))),
-            out_shardings=devices.sharding(self.model.mesh, (size, *empty.shape[1:])),
-        )
-        for i, (k, v) in enumerate(self._cache):
-            self._cache[i] = grown(k), grown(v)
+def _soon() -> float:
+    return time.monotonic() + GATHER_SECS

@@ -1,90 +1,84 @@
-"""Calls the user's reward functions as TRL does."""
+"""The run's rewards together: where each one runs, and how they add up."""
 
-import copy
-import inspect
+import contextlib
+import functools
 import math
+import sys
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
-from tandem_rl import user_code
-from tandem_rl.config import Config
-from tandem_rl.console import UserError
+import comms
+from tandem_rl import calls, user_code
+from tandem_rl.config import Config, Given
+from tandem_rl.console import warn
 from tandem_rl.episode import Episode
-from tandem_rl.rewards.numeric import last_reply
+from tandem_rl.rewards import conventions
+from tandem_rl.rewards.pool import Pool
 
-
-def checked(name: str, reward: Any) -> float | None:
-    if reward is None or math.isnan(reward := float(reward)):
-        return None
-    if abs(reward) >= 1e30:
-        raise ValueError(f"{name} returned {reward}; a reward must be finite, or None")
-    return reward
-
-
-class Played(NamedTuple):
-    episode: Episode
-    opening: int  # how many of its messages are the prompt
-    environment: Any
-
-
-def _as_lists(played: list[Played], problem: dict[str, Any]) -> dict[str, list[Any]]:
-    """As in TRL, a completion has the form of its prompt: text, or a list of messages."""
-    lists = {name: [value] * len(played) for name, value in problem.items() if name != "prompt"}
-    if isinstance(problem.get("prompt"), str):
-        lists["prompts"] = [problem["prompt"]] * len(played)
-        lists["completions"] = [last_reply(p.episode.messages) for p in played]
-    else:
-        lists["prompts"] = [p.episode.messages[: p.opening] for p in played]
-        lists["completions"] = [p.episode.messages[p.opening :] for p in played]
-    lists["completion_ids"] = [p.episode.tokens[p.episode.prompt_length :].tolist() for p in played]
-    return copy.deepcopy(lists) | {"environments": [p.environment for p in played]}
-
-
-def _arguments(name: str, function: Callable, offered: dict[str, Any]) -> dict[str, Any]:
-    """The offered keywords that the function takes."""
-    signature = inspect.signature(function)
-    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
-    arguments = {key: offered[key] for key in offered if takes_all or key in signature.parameters}
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise UserError(f"{name} is {error}; it can take the keywords {sorted(offered)}") from None
-    return arguments
+Played = tuple[Episode, int, Any]  # with how many of its messages are the prompt, and its task
 
 
 class RewardFunctions:
-    """The user's --reward functions. Each is called once for a group, with lists."""
+    """Each is called once for a group. Those that cannot leave this process run on its threads."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self._functions: dict[str, Callable] = {}
-        for i, spec in enumerate(config.reward):
-            name = spec.rpartition(":")[2]
-            self._functions[f"{name}_{i}" if name in self._functions else name] = user_code.load(
-                spec
+    def __init__(self, specs: tuple[str, ...], threads: calls.Threads) -> None:
+        self._specs = specs or ("task",)
+        self._names, self._threads = user_code.reward_names(self._specs), threads
+        self._pools: dict[str, Pool] = {}
+        self._here: dict[str, Callable] = {}  # by name
+        by_folder: dict[Any, list[str]] = {}  # so that each folder's `helper.py` is its own
+        for spec in specs:
+            if spec != "task" and not isinstance(spec, Given):
+                path = user_code.source_file(spec)
+                by_folder.setdefault(path and path.parent, []).append(spec)
+        with contextlib.ExitStack() as unless_all_is_well:
+            unless_all_is_well.callback(self.close)
+            for together in by_folder.values():
+                self._pools |= dict.fromkeys(together, Pool(together))
+            for name, spec in zip(self._names, self._specs, strict=True):
+                if isinstance(spec, Given) or (spec != "task" and spec in self._pools[spec].live):
+                    self._here[name] = user_code.load(spec)
+            unless_all_is_well.pop_all()
+        if self._here and "math_verify" in sys.modules:
+            warn(
+                f"{list(self._here)} run on threads, where math-verify's time limits raise errors. "
+                "Pass it parsing_timeout=None and timeout_seconds=None, or use FILE.py:function"
             )
 
-    def score(self, played: list[Played], problem: dict[str, Any], step: int) -> None:
+    async def score(self, played: list[Played], ticket: comms.Ticket, config: Config) -> None:
         """Sets each reward to the weighted sum. It is None only if every function says None."""
-        episodes = [p.episode for p in played]
+        episodes, seconds = [episode for episode, *_ in played], config.reward_timeout_secs
+        progress = {"global_step": max(ticket.ticket, 0) // config.batch_size, "epoch": 0.0}
+        progress |= {"max_steps": config.max_steps} | (ticket.progress or {})
+        for name, spec in zip(self._names, self._specs, strict=True):
+            if spec == "task" or not played:  # episodes come with their task's reward
+                continue
+            request = conventions.request([each[:2] for each in played], ticket.problem, progress)
+            with contextlib.closing(calls.Caller(self._threads)) as call:
+                if function := self._here.get(name):
+                    live = [environment for *_, environment in played]
+                    ask = functools.partial(conventions.call, name, function, request, live)
+                    ask.__qualname__ = name  # type: ignore[attr-defined]
+                    result = await call(seconds, ask)
+                else:
+                    result = await call(None, self._pools[spec].call, spec, request, seconds)
+            for episode, score in zip(episodes, result["scores"], strict=True):
+                episode.rewards[name] = score
+            for metric, values in result["logged"].items():
+                metric = f"{name}/{metric}" if metric in self._names else metric
+                episodes[0].logged.setdefault(metric, []).extend(values)
+        weights = dict(zip(self._names, config.reward_weights, strict=False))
+        for episode in episodes:
+            terms = [weights.get(n, 1) * r for n, r in episode.rewards.items() if r is not None]
+            episode.reward = math.fsum(terms) if terms else None
 
-        def log_metric(name: str, value: float) -> None:
-            for episode in episodes:
-                episode.rewards[name] = checked(name, value)
+    def close(self) -> None:
+        for pool in self._pools.values():
+            pool.close()
 
-        state = SimpleNamespace(global_step=step, max_steps=self._config.max_steps)
-        offered: dict[str, Any] = {"trainer_state": state, "log_metric": log_metric}
-        offered |= _as_lists(played, problem)
-        offered["log_extra"] = lambda column, values: None  # TRL's table of completions
-        weights = self._config.reward_weights or [1.0] * len(self._functions)
-        for (name, function), weight in zip(self._functions.items(), weights, strict=True):
-            arguments = _arguments(name, function, offered)
-            with user_code.Caller() as call:
-                scores = call(self._config.reward_timeout_secs, function, **arguments)
-            if not hasattr(scores, "__len__") or len(scores) != len(episodes):
-                raise UserError(f"{name} must return {len(episodes)} rewards, not {scores!r:.80}")
-            for episode, score in zip(episodes, scores, strict=True):
-                episode.rewards[name] = score = checked(name, score)
-                if score is not None:
-                    episode.reward = (episode.reward or 0.0) + weight * score
+
+def penalize(cut_short: list[Episode], group: list[Episode]) -> None:
+    """Gives unscored episodes that hit a limit a reward of 0, or less if a sibling earned less."""
+    floor = min([0.0, *(episode.reward for episode in group if episode.reward is not None)])
+    for episode in cut_short:
+        episode.reward = floor

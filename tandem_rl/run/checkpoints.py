@@ -1,45 +1,106 @@
-"""Where the trainer's weights come from, and how the finished ones are written."""
+"""Checkpoints: safetensors files, and a state.json that vouches for them and for itself.
 
-from collections.abc import Iterator
+One appears by a single rename, after its content is on disk. It records how long the logs were,
+and resuming cuts them back to that, so each step ends up in them exactly once.
+"""
+
+import json
+import shutil
+import zlib
 from pathlib import Path
+from typing import Any
 
-import numpy as np
+from safetensors import SafetensorError, safe_open
 
-from tandem_rl.config import Config
-from tandem_rl.console import say
-from tandem_rl.model import lora
-from tandem_rl.model.pretrained import Pretrained, Tensors, read_tensors
-from tandem_rl.run.folder import atomically
+from tandem_rl.console import UserError, warn
+from tandem_rl.episode import FORMAT
+from tandem_rl.model.pretrained import Tensors, write_tensors
+from tandem_rl.run import files
 
-SAVED = ("master", "mu", "nu")  # the parts of a learner that a checkpoint holds, as PART/NAME
-
-
-def starting_state(
-    config: Config, source: Pretrained, checkpoint: Path | None
-) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Yields (part, name, tensor). The original model never comes from a checkpoint."""
-    if config.lora_rank or config.beta:
-        for name, tensor in source.tensors():
-            yield "original", name, tensor.astype(np.float32)
-    if checkpoint:
-        say(f"resuming from {checkpoint}")
-        shapes = lora.shapes(source.arch, config) if config.lora_rank else source.arch.shapes()
-        keys = {f"{part}/{name}": shapes[name] for name in shapes for part in SAVED}
-        for key, tensor in read_tensors(checkpoint, keys):
-            part, name = key.split("/")
-            yield part, name, tensor
-    else:
-        fresh = lora.initial(source.arch, config) if config.lora_rank else source.tensors()
-        for name, tensor in fresh:
-            yield "master", name, tensor.astype(np.float32)
+State = dict[str, Any]
+PARTS = ("master", "mu", "nu")  # what a checkpoint holds of the learner, as PART/NAME
+WRITTEN = ("state.json", "model*.safetensors", "model.safetensors.index.json")
+_UNSEALED = {"format", "step", "updates", "evaluated", "logs"}  # the first release's state.json
 
 
-def export(config: Config, source: Pretrained, trained: Tensors, folder: Path) -> None:
-    if config.lora_rank:
-        adapters = dict(trained)
-        with atomically(folder / "adapter") as draft:
-            lora.export(draft, adapters, config)
-        trained = lora.merged(source.tensors(), adapters, config.lora_scale)
-    with atomically(folder / "model") as draft:
-        source.export(draft, trained, config.export_dtype)
-    say(f"the trained model is in {folder / 'model'}")
+def listed(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(run.glob("checkpoints/step-" + "[0-9]" * 9))
+
+
+def _sealed(state: State) -> State:
+    content = {name: value for name, value in state.items() if name != "crc32"}
+    return content | {"crc32": zlib.crc32(json.dumps(content).encode())}
+
+
+def write(run: Path, state: State, tensors: Tensors) -> tuple[Path, State]:
+    folder = run / "checkpoints" / f"step-{state['step']:09d}"
+    with files.atomically(folder, WRITTEN) as draft:
+        write_tensors(draft, tensors)
+        state = state | {"files": {path.name: files.checksum(path) for path in draft.iterdir()}}
+        amend(draft, state)
+    return folder, state
+
+
+def amend(folder: Path, state: State) -> None:
+    files.write_json(folder / "state.json", _sealed(state))
+
+
+def read(folder: Path) -> State:
+    """Raises ValueError or OSError if any byte of the checkpoint is not as it was written."""
+    text = (folder / "state.json").read_bytes()
+    if not isinstance(state := json.loads(text), dict):
+        raise ValueError("state.json is not an object")
+    intact = "crc32" not in state or files.as_json(_sealed(state)).encode() == text
+    if intact and type(state.get("format")) is int and state["format"] > FORMAT:
+        raise UserError(f"{folder} was written by a newer Tandem; upgrade to resume it")
+    if not intact or ("crc32" not in state and state.keys() != _UNSEALED):
+        raise ValueError("state.json has changed")
+    for name, crc in state.get("files", {}).items():
+        if files.checksum(folder / name) != crc:
+            raise ValueError(f"{name} has changed")
+    for path in [*folder.glob("model*.safetensors")] or [folder / "model.safetensors"]:
+        with safe_open(path, framework="numpy"):  # without checksums, this finds a short file
+            pass
+    return state
+
+
+def newest_whole(run: Path) -> tuple[Path, State] | None:
+    """None if there is no checkpoint at all."""
+    despite_logs = None
+    for folder in reversed(everything := listed(run)):
+        try:
+            state = read(folder)
+        except UserError:
+            raise
+        except (ValueError, OSError, SafetensorError, RecursionError) as error:
+            warn(f"{folder} is damaged ({error}), so the checkpoint before it is tried")
+            continue
+        sizes = {
+            name: (run / name).stat().st_size for name in state["logs"] if (run / name).exists()
+        }
+        if not (short := [name for name, n in state["logs"].items() if sizes.get(name, 0) < n]):
+            return folder, state
+        warn(f"{short[0]} is shorter than {folder} recorded, so the checkpoint before it is tried")
+        despite_logs = despite_logs or (folder, state)
+    if despite_logs:
+        warn(f"no checkpoint has all its logs, so {despite_logs[0]} is used and they have a gap")
+    elif everything:
+        raise UserError(
+            f"every checkpoint in {run} is damaged; restore one, or start afresh elsewhere"
+        )
+    return despite_logs
+
+
+def tidy(run: Path, resumed: Path | None) -> None:
+    """Removes half-written checkpoints, and sets aside those that are newer than the resumed one."""
+    for leftover in (*run.glob("checkpoints/.step-*.draft"), *run.glob("checkpoints/.step-*.old")):
+        shutil.rmtree(leftover)
+    for folder in listed(run):
+        if resumed and folder > resumed:
+            folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
+
+
+def prune(run: Path, keep: int) -> None:
+    for folder in listed(run)[:-keep]:
+        files.discard(folder, WRITTEN)

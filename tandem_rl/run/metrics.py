@@ -2,16 +2,22 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
-from tandem_rl.console import UserError
-from tandem_rl.episode import STATUSES, Group
+from tandem_rl.console import UserError, warn
+from tandem_rl.episode import STATUSES, Episode, Group
 
-Line = dict[str, float | None]
+Line = dict[str, Any]  # a number, or None, for each name
+PASS = 1 - 1e-9  # weights of 0.7, 0.2 and 0.1 do not quite add up to 1
+WRONG_POLICY = 1.0  # nats a token; lag and rounding come to a tenth of this
+LONE_EPISODES = (
+    "\nAn evaluation plays each problem once, so reward functions must accept a group of one"
+)
 
 
 class Tally:
@@ -39,6 +45,7 @@ class Tally:
         self.mean("staleness", staleness)
         self.maximum("staleness_max", staleness)
         self.totals["prompts_skipped"] += group.skipped
+        self.totals["rows_failed"] += len(group.bad_rows)
         self.totals[f"worker/{group.worker}/groups"] += 1
         self.totals[f"worker/{group.worker}/wait_seconds"] += group.idle_seconds
         self.totals["worker_wait_seconds"] += group.idle_seconds
@@ -49,11 +56,40 @@ class Tally:
             self.mean("reward", episode.reward or 0, episode.reward is not None)
             for name, reward in episode.rewards.items():
                 self.mean(f"reward/{name}", reward or 0, reward is not None)
-            self.mean("prompt_length", episode.prompt_length)
-            self.mean("response_length", len(episode.tokens) - episode.prompt_length)
-            self.maximum("response_length_max", len(episode.tokens) - episode.prompt_length)
+            for name, values in episode.logged.items():
+                self.mean(f"reward/{name}", sum(values), len(values))
             for status in STATUSES:
                 self.totals[f"status/{status}"] += episode.status == status
+            # From another kind of worker, -log p of the samples estimates the entropy.
+            entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
+            self.mean("entropy", float(entropy), episode.sampled)
+            played = len(episode.tokens) > 0  # one that failed to start has no length
+            self.mean("prompt_length", episode.prompt_length, played)
+            self.mean("response_length", len(episode.tokens) - episode.prompt_length, played)
+            self.maximum("response_length_max", len(episode.tokens) - episode.prompt_length)
+
+    def add_pack(self, sums: dict[str, Any], workers: np.ndarray, nodes: int) -> None:
+        """`sums` is what trainer_worker.loss measured, and `workers` who sampled each token."""
+        self.totals["tokens_computed"] += nodes
+        self.mean("loss", float(sums["loss"]), 0)  # these two are counted for a whole update
+        self.mean("clip_fraction", int(sums["clipped"].sum()), 0)
+        for name in ("logprob_gap", "sampler_kl", "importance_weight", "kl"):
+            if name in sums:
+                self.mean(name, float(sums[name].sum()), len(workers))
+        self.maximum("importance_weight_max", float(sums["importance_weight"].max()))
+        for worker in np.unique(workers):
+            gaps = sums["logprob_gap"][: len(workers)][workers == worker]
+            self.mean(f"worker/{worker}/logprob_gap", float(gaps.sum()), len(gaps))
+
+    def add_update(self, norm: float | None, step: int) -> None:
+        """Takes the gradient's norm, or None if there was no gradient."""
+        if norm is None:
+            return warn(f"step {step}: no episode is in the loss, so there is no update")
+        self.totals["updates" if math.isfinite(norm) else "updates_skipped"] += 1
+        if not math.isfinite(norm):
+            return warn(f"step {step}: the gradient is not finite, so its update is skipped")
+        self.mean("grad_norm", norm)
+        self.maximum("grad_norm_max", norm)
 
     def line(self) -> Line:
         """A mean of nothing, or a number that JSON cannot hold, is None."""
@@ -67,27 +103,50 @@ def pass_at(k: int, samples: int, passed: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def evaluation(groups: Iterable[Group], max_prompt_length: int) -> Line:
-    """An episode passes with a reward of 1 or more. Failed and unscored ones do not pass."""
-    tally, results = Tally(), []
-    for group in groups:
-        tally.add_group(group, group.version + 1)
-        tally.totals["prompts_skipped"] += not group.episodes
+def passed(episode: Episode, pass_reward: str = "") -> bool:
+    """Failed and unscored episodes do not pass."""
+    return ((episode.rewards.get(pass_reward) if pass_reward else episode.reward) or 0) >= PASS
+
+
+class Evaluation(Tally):
+    def __init__(self, max_prompt_length: int, pass_reward: str = "") -> None:
+        super().__init__()
+        self._max_prompt_length, self._pass_reward = max_prompt_length, pass_reward
+        self._passes: list[list[bool]] = []  # [problems, samples]
+        self._by_function, self._error = Counter[str](), ""
+
+    def add(self, group: Group) -> None:
+        self.add_group(group, group.version + 1)
+        self.totals["prompts_skipped"] += not group.episodes
         if group.episodes:
-            results.append([(episode.reward or 0) >= 1 for episode in group.episodes])
-    if not results:
-        raise UserError(
-            f"no prompt to evaluate fits --max_prompt_length {max_prompt_length}; raise it"
-        )
-    passes = np.array(results)  # [problems, samples]
-    problems, samples = passes.shape
-    # Samples of one problem are not independent, so the error is taken over problems.
-    error = float(passes.mean(axis=1).std(ddof=1) / math.sqrt(problems)) if problems > 1 else None
-    line: Line = {"problems": problems, "pass@1_stderr": error}
-    for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}):
-        line[f"pass@{k}"] = float(np.mean([pass_at(k, samples, n) for n in passes.sum(axis=1)]))
-    kept = ("reward", "response_length", "status/", "prompts_skipped", "episodes_unscored")
-    return line | {name: value for name, value in tally.line().items() if name.startswith(kept)}
+            self._passes.append([passed(e, self._pass_reward) for e in group.episodes])
+        for episode in group.episodes:
+            self._by_function.update({n: int(passed(episode, n)) for n in episode.rewards})
+            self._error = episode.error or self._error
+
+    def result(self) -> Line:
+        if not self._passes:
+            limit = f"--max_prompt_length {self._max_prompt_length}"
+            raise UserError(f"no prompt to evaluate fits {limit}; raise it")
+        passes = np.array(self._passes)
+        if self.totals["status/failed"] == passes.size:
+            hint = LONE_EPISODES if passes.shape[1] == 1 else ""
+            raise UserError(f"every held-out problem failed. The last:\n{self._error}{hint}")
+        problems, samples = passes.shape
+        # Samples of one problem are not independent, so the error is taken over problems.
+        error = float(passes.mean(axis=1).std(ddof=1) / problems**0.5) if problems > 1 else None
+        line: Line = {"problems": problems, "pass@1_stderr": error}
+        for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}):
+            line[f"pass@{k}"] = float(np.mean([pass_at(k, samples, n) for n in passes.sum(axis=1)]))
+        if len(self._by_function) > 1:
+            line |= {f"pass@1/{name}": n / passes.size for name, n in self._by_function.items()}
+            if not self._pass_reward:
+                warn(
+                    "pass@1 counts a summed reward of 1 as a pass, which a wrong answer may earn. "
+                    f"Choose one of {list(self._by_function)} with --pass_reward"
+                )
+        kept = "reward", "response_length", "status/", "prompts_", "rows_", "episodes_unscored"
+        return line | {name: value for name, value in self.line().items() if name.startswith(kept)}
 
 
 def off_policy(log_weights: np.ndarray, rewards: np.ndarray) -> Line:

@@ -1,12 +1,10 @@
-"""Several trainer processes as one. Process 0 decides everything, and the others mirror it.
+"""Several trainer processes as one. Process 0 decides everything, and the others follow.
 
 JAX needs every process to run the same device computations in the same order. So process 0
 broadcasts each call on its learner before making it, and the others make it too. Only process 0
 listens, reads the dataset and weights, or writes files, and its settings are everyone's.
 """
 
-import dataclasses
-import inspect
 import io
 import json
 import os
@@ -15,28 +13,30 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
-from tandem_rl import flags
 from tandem_rl.config import Config
-from tandem_rl.console import say
-from tandem_rl.model.prefix_tree import Batch, Pack, bucket, pad
+from tandem_rl.console import UserError, say
+from tandem_rl.model.prefix_tree import Layout, Pack, Visibility, bucket, pad
+from tandem_rl.scheduling import signals
 
-_KINDS = {"Batch": Batch, "Pack": Pack}
+Result = TypeVar("Result")
+_leads: bool | None = None  # None outside `joined`
 _turn = threading.Lock()  # held while process 0 announces a call and makes it
 
 
 @contextmanager
-def joined(config: Config) -> Iterator[Config]:
+def joined(config: Config) -> Iterator[None]:
     """Joins the other trainer processes, if there are any, and ends them when process 0 ends."""
+    global _leads
     if not config.coordinator:
-        yield config
+        yield
         return
     say(f"waiting up to 5 minutes for all trainer processes to meet at {config.coordinator}")
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
@@ -44,27 +44,28 @@ def joined(config: Config) -> Iterator[Config]:
     # not record where they were called from, or be found in one process's cache and not another's.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     jax.config.update("jax_enable_compilation_cache", False)
+    address = None if config.coordinator == "auto" else config.coordinator
+    given = address, config.num_processes, config.process_id
     try:
         jax.distributed.initialize(
-            None if config.coordinator == "auto" else config.coordinator,
-            config.num_processes,
-            config.process_id,
+            *given,
+            # When it is told everything, JAX need not ask Slurm, which would give it one GPU only.
+            cluster_detection_method=None if None in given else "deactivate",
             heartbeat_timeout_seconds=max(int(config.heartbeat_timeout_secs), 10),
         )
     except ValueError as error:
         sys.exit(f"error: {error} Give --coordinator HOST:PORT, --num_processes and --process_id")
-    config = flags.from_dict(
-        json.loads(_broadcast(json.dumps(dataclasses.asdict(config)).encode()))
-    )
-    if jax.process_index() == 0:
+    # On TPUs, JAX numbers the processes in its own way.
+    _leads = (jax.process_index() if config.process_id is None else config.process_id) == 0
+    if _leads:
         threading.Thread(target=_keep_alive, daemon=True).start()
     else:  # when a whole job is stopped, process 0 needs the others in order to save
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in signals.STOPPING:
             signal.signal(number, lambda number, frame: signal.signal(number, signal.SIG_DFL))
     try:
-        yield config
+        yield
     except SystemExit as end:
-        if jax.process_index() == 0:
+        if _leads:
             _turn.acquire()  # for good: nothing may follow this
             _announce("exit", (end.code,))
         raise
@@ -72,34 +73,37 @@ def joined(config: Config) -> Iterator[Config]:
         _abandon()
 
 
-class Mirror:
-    """Stands in for `target` on process 0. Arguments are JSON values, arrays and batches."""
-
-    def __init__(self, target: Any) -> None:
-        self._target = target
-
-    def __getattr__(self, name: str) -> Any:
-        if not inspect.ismethod(member := getattr(self._target, name)):
-            return member
-
-        def mirrored(*args: Any) -> Any:
-            with _turn:
-                _announce(name, args)
-                return member(*args)
-
-        return mirrored
+def follows(config: Config) -> bool:
+    if config.coordinator and _leads is None:
+        raise UserError("a trainer of several processes must be started by trainer_worker.py")
+    return _leads is False
 
 
-def follow(target: Any) -> int:
+def everywhere(function: Callable[..., Result], *args: Any) -> Result:
+    """Makes the learner, or calls a method of it, in every trainer process.
+
+    The arguments may be the config, JSON values, NumPy arrays, and named tuples of those.
+    """
+    if not _leads:
+        return function(*args)
+    with _turn:
+        _announce(function.__name__, args)
+        return function(*args)
+
+
+def follow(learner_class: type, *tuples: type) -> int:
     """What the other processes do. Returns process 0's exit status."""
+    kinds, learner = {k.__name__: k for k in (Config, Layout, Pack, Visibility, *tuples)}, None
     while True:
         stream = io.BytesIO(_broadcast(b""))
         name, described = json.loads(stream.readline())
-        args = _rebuild(described, stream)
+        args = _rebuild(described, stream, kinds)
         if name == "exit":
             return args[0]
-        if name:
-            getattr(target, name)(*args)
+        if name == learner_class.__name__:
+            learner = learner_class(*args)
+        elif name:
+            getattr(learner, name)(*args)
 
 
 def _keep_alive() -> None:
@@ -120,32 +124,32 @@ def _abandon() -> NoReturn:
 
 
 def _announce(name: str, args: tuple) -> None:
-    if jax.process_count() > 1:
-        arrays = io.BytesIO()
-        header = json.dumps([name, _flatten(args, arrays)]).encode()
-        _broadcast(header + b"\n" + arrays.getvalue())
+    arrays = io.BytesIO()
+    header = json.dumps([name, _flatten(args, arrays)]).encode()
+    _broadcast(header + b"\n" + arrays.getvalue())
 
 
 def _broadcast(data: bytes) -> bytes:
-    high, low = broadcast_one_to_all(np.array(divmod(len(data), 2**30), np.int32)).tolist()
+    length = np.array(divmod(len(data), 2**30), np.int32)
+    high, low = broadcast_one_to_all(length, is_source=_leads).tolist()
     size = high * 2**30 + low
-    padded = pad(np.frombuffer(data, np.uint8), bucket(size, 4096), np.uint8)
-    return broadcast_one_to_all(padded.view(np.int32)).tobytes()[:size]
+    padded = pad(np.frombuffer(data, np.uint8)[:size], bucket(size, 4096, 1), np.uint8)
+    return broadcast_one_to_all(padded.view(np.int32), is_source=_leads).tobytes()[:size]
 
 
-def _flatten(value: Any, arrays: io.BytesIO) -> Any:
+def _flatten(value: Any, arrays: io.BytesIO) -> list:
     if isinstance(value, np.ndarray):
         np.save(arrays, value, allow_pickle=False)
         return ["array"]
-    if isinstance(value, tuple):
-        return [type(value).__name__, *(_flatten(item, arrays) for item in value)]
-    return value
+    if isinstance(value, tuple | Config):
+        items = value if isinstance(value, tuple) else vars(value).values()
+        return [type(value).__name__, *(_flatten(item, arrays) for item in items)]
+    return ["json", value]
 
 
-def _rebuild(value: Any, arrays: io.BytesIO) -> Any:
-    if not isinstance(value, list):
-        return value
-    if value == ["array"]:
-        return np.load(arrays, allow_pickle=False)
-    items = [_rebuild(item, arrays) for item in value[1:]]
-    return _KINDS[value[0]](*items) if value[0] in _KINDS else tuple(items)
+def _rebuild(described: list, arrays: io.BytesIO, kinds: dict[str, type]) -> Any:
+    kind, *parts = described
+    if kind in ("json", "array"):
+        return parts[0] if parts else np.load(arrays, allow_pickle=False)
+    items = [_rebuild(part, arrays, kinds) for part in parts]
+    return tuple(items) if kind == "tuple" else kinds[kind](*items)

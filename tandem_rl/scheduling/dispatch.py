@@ -1,36 +1,31 @@
 """Connects the ledger to the network: admits workers, hands out tickets and checks results.
 
-It runs on its own thread, so workers stay busy while the trainer computes.
+Each worker's reading thread calls `hear`, so workers stay busy while the trainer computes.
 """
 
+import dataclasses
 import itertools
-import queue
 import threading
 import time
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-
+import comms
 from tandem_rl import episode, user_code
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, say, warn
+from tandem_rl.console import UserError, one_line, say, warn
 from tandem_rl.data.problems import Problems
-from tandem_rl.episode import Group
-from tandem_rl.scheduling.ledger import Ledger, Ticket
+from tandem_rl.episode import Episode, Group
+from tandem_rl.run.metrics import LONE_EPISODES
+from tandem_rl.scheduling.ledger import STRIKES, Ledger, Order, Ticket
+from tandem_rl.scheduling.server import Left, Server
+from tandem_rl.scheduling.weights import Publisher
 
-MAX_DRAWS = 1000  # over-long prompts in a row that count as "none fits"
-
-
-class Server(Protocol):
-    """The part of comms.Server that is used here."""
-
-    events: queue.Queue
-
-    def admit(self, peer: int, welcome: dict[str, Any]) -> None: ...
-    def send(self, peer: int, header: dict[str, Any]) -> None: ...
-    def refuse(self, peer: int, reason: str) -> None: ...
-    def publish(self, version: int, tensors: dict[str, np.ndarray]) -> None: ...
+MAX_ATTEMPTS = 1000  # rows in a row that count as "none will do"
+OUTAGE_SECS, FIRST_OUTAGE_SECS = 900, 60  # the second, if nothing has succeeded yet
+BAD_ROWS, RECENT_ROWS = 20, 100  # so many, and most of the recent ones, is too many
+_NEWER_FLAGS = ("pass_reward",)
 
 
 @dataclass(frozen=True)
@@ -40,27 +35,48 @@ class Job:
     config: Config
     problems: Problems | None
     held_out: Problems | None
-    vocabulary: int
-    welcome: dict[str, Any]  # the run's config, the model's config and its tokenizer
+    code: user_code.Fingerprints
+    model: dict[str, Any]  # its config.json
+    chat: dict[str, Any]
+    dtype: str
+    began: str
+
+
+@dataclass
+class _Peer:
+    index: int
+    address: str
+    host: str
+    seat: int
+    room: int
+    has: list[int] = field(default_factory=list)  # see Publisher.catch_up
+    last_words: str = ""
 
 
 class Dispatcher:
-    def __init__(self, server: Server, job: Job, step: int) -> None:
+    def __init__(self, server: Server, publisher: Publisher, job: Job, step: int) -> None:
         c = job.config
-        self._server, self._job, self._code = server, job, user_code.fingerprints(c)
+        self._server, self._publisher, self._job = server, publisher, job
         self._ledger = Ledger[Group](
             c.batch_size, c.num_generations, c.max_staleness, step, c.max_steps
         )
         self._changed = threading.Condition()  # guards everything here
-        self._failure: BaseException | None = None
-        self._warned_of_length, self._outage_ends = False, 0.0
-        self.workers: dict[int, int] = {}  # the index of each admitted peer
-        self.productive: set[int] = set()  # indices that delivered, until a reader clears them
-        threading.Thread(target=self._run, daemon=True).start()
+        self._peers: dict[int, _Peer] = {}
+        self._fatal: BaseException | None = None
+        self._source, self._said = user_code.own_source(), set[str]()
+        self._bad_rows: dict[int, list[int]] = defaultdict(list)  # that each open ticket drew
+        self._was_bad: deque[bool] = deque(maxlen=RECENT_ROWS)
+        self._good_row: tuple[Problems, int] | None = None  # for probes
+        self._failing_since: float | None = None
+        self.delivered = Counter[int]()  # results, by worker index
 
-    def publish(self, version: int, weights: dict[str, np.ndarray]) -> None:
+    # For the trainer
+
+    def publish(self, version: int, weights: comms.Arrays) -> None:
         with self._changed:
-            self._server.publish(version, weights)
+            self._publisher.publish(version, weights)
+            for number, peer in self._peers.items():
+                self._server.send(number, self._publisher.catch_up(peer.has))
             self._ledger.publish(version)
             self._hand_out()
 
@@ -72,154 +88,230 @@ class Dispatcher:
 
     def take(self, ticket: int, timeout: float) -> Group | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._failure or ticket in self._ledger.results, timeout)
-            if self._failure:
-                raise self._failure
-            return self._ledger.results.pop(ticket, None)
+            results = self._ledger.results
+            if not self._changed.wait_for(lambda: self._fatal or ticket in results, timeout):
+                self._hand_out()  # a rest may be over, or a ticket overdue
+            if self._fatal:
+                raise self._fatal
+            return results.pop(ticket, None)
 
-    def holder(self, number: int) -> int | None:
+    def holders(self, number: int) -> list[int]:
         with self._changed:
             ticket = self._ledger.open.get(number)
-            return None if not ticket or ticket.holder is None else self.workers[ticket.holder]
+            return sorted(self._peers[peer].index for peer in ticket.holders) if ticket else []
 
-    def _run(self) -> None:
-        while True:
-            peer, header, arrays = self._server.events.get()
-            with self._changed:
-                try:
-                    self._handle(peer, header, arrays)
-                    self._hand_out()
-                except BaseException as error:
-                    self._failure = self._failure or error
-                self._changed.notify_all()
+    def connected(self) -> set[int]:
+        with self._changed:
+            return {peer.index for peer in self._peers.values()}
 
-    def _handle(self, peer: int, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        kind = header["kind"]
+    # From workers
+
+    def hear(self, number: int, address: str, message: Any) -> None:
+        with self._changed:
+            try:
+                self._handle(number, address, message)
+                self._hand_out()
+            except comms.RefusedError:
+                self._ledger.leave(number)
+                raise
+            except Exception as error:
+                self._fatal = self._fatal or error
+            self._changed.notify_all()
+
+    def _handle(self, number: int, address: str, message: Any) -> None:
+        match message, self._peers.get(number):
+            case comms.Hello(), None:
+                self._admit(number, address, message)
+            case comms.Ready(devices, thinking), _Peer() as peer:
+                note = f"devices={devices!a:.200} thinking={thinking!a:.200}"
+                say(f"worker {peer.index} joined from {peer.address}: {note}")
+                if number not in self._ledger.workers:
+                    self._ledger.join(number, peer.room)
+            case comms.Group(), _Peer() if number in self._ledger.workers:
+                self._accept(number, message)
+            case comms.Failed(ticket, error), _Peer() if number in self._ledger.workers:
+                self._fail(number, ticket, str(error))
+            case comms.Crashed(error), _Peer() as peer:
+                peer.last_words = str(error)
+            case Left(reason), _Peer():
+                self._lose(number, reason)
+            case Left(), None:
+                pass
+            case _:
+                raise comms.RefusedError(f"no such message as {type(message).__name__} is expected")
+
+    def _admit(self, number: int, address: str, hello: comms.Hello) -> None:
+        job, about, index = self._job, hello.about or {}, hello.index
+        self._compare_code(hello.code, about)
+        if hello.room < 1 or (index or 0) < 0:
+            raise comms.RefusedError("cannot join: index must be 0 or more, and room 1 or more")
+        host = f"{address} {about.get('host')}"
+        if index is None:
+            unused = itertools.count(job.config.local_workers)
+            index = next(i for i in unused if i not in self.connected())
+        seats = {peer.seat for peer in self._peers.values() if peer.host == host}
+        if address in ("127.0.0.1", "::1"):
+            seats |= {*range(job.config.local_workers)}
+        seat = next(i for i in itertools.count() if i not in seats)
+        seat = seat if hello.index is None else hello.index
+        self._peers[number] = peer = _Peer(index, address, host, seat, hello.room)
+        settings = dataclasses.asdict(job.config)
+        if "source" not in about:  # the first release refuses flags that it does not know
+            settings = {name: settings[name] for name in settings if name not in _NEWER_FLAGS}
+        welcome = comms.Welcome(index, settings, job.model, job.chat, job.dtype, seat, job.began)
+        self._server.send(number, [welcome])
+        self._server.send(number, self._publisher.catch_up(peer.has))
+        if not about.get("says_ready"):  # or else it holds no ticket until it has the weights
+            self._ledger.join(number, hello.room)
+
+    def _compare_code(self, code: list, about: dict[str, Any]) -> None:
+        ours = self._job.code
+        theirs = user_code.Fingerprints(code, about.get("imports", ours.imports))
+        if theirs != ours and about.get("local"):
+            self._warn_once(
+                "a --task or --reward file was edited; restarted workers run the new one"
+            )
+        elif theirs != ours:
+            part = theirs.code == ours.code
+            raise comms.RefusedError(
+                f"cannot join: the run has {ours[part] or 'no --task or --reward file'}, but this "
+                f"worker has {theirs[part] or 'none'}. A worker only runs code that it was given "
+                "itself: give it the trainer's --task and --reward, and the same files"
+            )
+        if about.get("source") != self._source:
+            self._warn_once(
+                "a worker's source differs from this trainer's. If either is a fork, the fields "
+                "that it adds to episodes may be missing: run the same Tandem on every host"
+            )
+
+    def _accept(self, number: int, sent: comms.Group) -> None:
+        order = self._ledger.workers[number].orders.get(sent.ticket)
         try:
-            if kind == "hello" and peer not in self.workers:
-                self._admit(peer, header)
-            elif peer not in self.workers:
-                return  # it was refused, and these are its last words
-            elif kind == "group":
-                self._accept(peer, header, arrays)
-            elif kind == "ready":
-                note = " ".join(f"{key}={header[key]!a:.200}" for key in ("devices", "thinking"))
-                say(f"worker {self.workers[peer]} joined from {header['host']}: {note}")
-            elif kind == "failed":
-                self._fail(peer, header["ticket"], str(header["error"]))
-            elif kind == "crashed":
-                for ticket in [t for t in self._ledger.open.values() if t.holder == peer][:1]:
-                    self._fail(peer, ticket.number, str(header["error"]))
-            elif kind == "left":
-                self._lose(peer, header["reason"])
-            else:
-                raise ValueError("no such message is expected")
-        except UserError:
-            raise
+            episodes = self._checked(sent, order) if order else []
+            ticket = self._ledger.deliver(number, sent.ticket, sent.version, time.monotonic())
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            what = "cannot join" if kind == "hello" else f"bad {kind!a:.40} message"
-            self._server.refuse(peer, f"{what}: {reason}")
-            self._ledger.leave(peer)
-            self.workers.pop(peer, None)
-
-    def _admit(self, peer: int, hello: dict[str, Any]) -> None:
-        if hello["code"] != self._code:
-            ours, theirs = (
-                " ".join(code) or "no such flag" for code in (self._code, hello["code"])
-            )
-            raise ValueError(
-                f"the run has {ours}, and the worker {theirs}. A worker only runs code that its "
-                "own command line names: give it the same --task and --reward, and the same files"
-            )
-        index, room = hello.get("index"), hello["room"]
-        if index is None:
-            unused = itertools.count(self._job.config.local_workers)
-            index = next(i for i in unused if i not in self.workers.values())
-        if type(index) is not int or type(room) is not int or index < 0 or room < 1:
-            raise ValueError("index must be 0 or more, and room 1 or more")
-        self._server.admit(peer, {"kind": "welcome", "index": index, **self._job.welcome})
-        self.workers[peer] = index
-        self._ledger.join(peer, room)
-
-    def _accept(self, peer: int, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-        job, number, version = self._job, header["ticket"], header["version"]
-        if type(number) is not int or type(version) is not int:
-            raise ValueError("ticket and version must be whole numbers")
-        if not (ticket := self._ledger.open.get(number)):
-            return  # the first result won
-        if ticket.holder != peer:
-            raise ValueError(f"ticket {number} was not given to this worker")
-        episodes = episode.from_wire(header["episodes"], arrays, job.config, job.vocabulary)
-        if len(episodes) not in (0, ticket.episodes):
-            raise ValueError(f"ticket {number} needs {ticket.episodes} episodes")
-        self.productive.add(self.workers[peer])
+            raise comms.RefusedError(f"bad group message: {reason}") from None
+        index = self._peers[number].index
+        self.delivered[index] += 1
+        self._failing_since = None
+        if not ticket:
+            return
         problems, row = self._problem(ticket)
-        if not episodes:
-            self._note_long_prompt(ticket, problems, row)
-        if not episodes and ticket.held_out_row is None:
-            return self._ledger.redraw(number)
-        idle = float(header.get("idle_seconds", 0))
-        group = Group(number, row, self.workers[peer], version, episodes, ticket.draw, idle)
-        self._ledger.complete(number, version, group)
+        if episodes:
+            self._good_row = problems, row
+            self._was_bad.append(False)
+        else:
+            limit = f"--max_prompt_length {self._job.config.max_prompt_length}"
+            self._warn_once(
+                f"rows of {problems.name} that are over {limit} are skipped and counted"
+            )
+            if ticket.held_out_row is None:
+                return self._retry(ticket, f"no prompt tried in {problems.name} fits {limit}")
+        bad = tuple(self._bad_rows.pop(ticket.number, ()))
+        group = Group(ticket.number, row, index, sent.version, episodes, ticket.attempt - len(bad))
+        group.bad_rows, group.idle_seconds = bad, float(sent.idle_seconds)
+        self._ledger.close(ticket, group)
 
-    def _note_long_prompt(self, ticket: Ticket, problems: Problems, row: int) -> None:
-        limit = f"--max_prompt_length {self._job.config.max_prompt_length}"
-        if ticket.draw >= min(len(problems), MAX_DRAWS):
-            raise UserError(f"no prompt tried in {problems.name} fits {limit}; raise that limit")
-        if not self._warned_of_length:
-            warn(f"row {row} of {problems.name} is over {limit}; such rows are skipped and counted")
-        self._warned_of_length = True
+    def _checked(self, sent: comms.Group, order: Order) -> list[Episode]:
+        c = self._job.config
+        episodes = episode.from_wire(sent.episodes, sent.arrays, self._job.model["vocab_size"])
+        if len(episodes) not in (0, order.ticket.episodes):
+            raise ValueError(f"ticket {sent.ticket} needs {order.ticket.episodes} episodes")
+        for e in episodes:
+            if e.sampled and e.prompt_length > c.max_prompt_length:
+                raise ValueError("a prompt is over --max_prompt_length")
+            if len(e.tokens) - e.prompt_length > c.max_response_length:
+                raise ValueError("a reply is over --max_response_length")
+        return episodes
 
-    def _fail(self, peer: int, number: int, error: str) -> None:
-        self._ledger.fail(number, peer)
-        if ticket := self._ledger.open.get(number):
+    # Faults
+
+    def _fail(self, number: int, ticket: int, error: str) -> None:
+        state, index = self._ledger.workers[number], self._peers[number].index
+        trusted = state.strikes < STRIKES
+        self._ledger.fail(number, ticket, error, time.monotonic())
+        if trusted:
             last_line = error.strip().rpartition("\n")[2]
-            warn(f"ticket {number} failed on worker {self.workers[peer]}: {last_line}")
-            self._give_up_if_hopeless(ticket, f"Worker {self.workers[peer]} said:\n{error}")
+            warn(f"ticket {ticket} failed on worker {index}: {one_line(last_line):.300}")
+        if trusted and state.strikes >= STRIKES:
+            warn(f"worker {index} keeps failing, so it is set aside until it passes a test ticket")
+        self._note_failure(f"Worker {index} said:\n{error}")
 
-    def _lose(self, peer: int, reason: str) -> None:
-        index, held = self.workers.pop(peer), self._ledger.leave(peer)
-        rows = sorted({self._problem(ticket)[1] for ticket in held})
+    def _lose(self, number: int, reason: str) -> None:
+        peer = self._peers[number]
+        why = peer.last_words or f"its workers vanish; the last was {peer.index} ({reason})"
+        rows = sorted({self._problem(ticket)[1] for ticket in self._ledger.leave(number, why)})
+        del self._peers[number]
         if self._ledger.open:
             handover = f"; rows {rows} go to others" if rows else ""
-            say(f"worker {index} left ({reason}){handover}")
-        # One outage takes many workers, each inheriting the last one's tickets. It counts once.
-        if not held or time.monotonic() < self._outage_ends:
-            return
-        self._outage_ends = time.monotonic() + 2 * self._job.config.heartbeat_timeout_secs
-        for ticket in held:
-            ticket.losses += 1
-            self._give_up_if_hopeless(ticket, f"Its workers vanish; see the log of worker {index}")
+            say(f"worker {peer.index} left ({one_line(reason):.300}){handover}")
+        if peer.last_words:
+            self._note_failure(f"Worker {peer.index} crashed:\n{peer.last_words}")
 
-    def _give_up_if_hopeless(self, ticket: Ticket, why: str) -> None:
-        if self._ledger.is_hopeless(ticket):
+    def _note_failure(self, error: str) -> None:
+        """Ends the run if nothing but failures has come back for a long time."""
+        now, workers = time.monotonic(), self._ledger.workers.values()
+        self._failing_since = self._failing_since or now
+        patience = OUTAGE_SECS if self.delivered else FIRST_OUTAGE_SECS
+        if now - self._failing_since > patience and all(w.strikes >= STRIKES for w in workers):
+            raise UserError(f"every ticket keeps failing, and has for {patience} s. {error}")
+
+    def _replace_bad_rows(self) -> None:
+        while self._ledger.bad:
+            ticket = self._ledger.bad.pop()
             problems, row = self._problem(ticket)
-            raise UserError(
-                f"ticket {ticket.number} (row {row} of {problems.name}) keeps failing. {why}"
-            )
+            fate = "replaced" if ticket.held_out_row is None else "counted as a miss"
+            last_line = one_line(ticket.error.strip().rpartition("\n")[2])
+            warn(f"row {row} of {problems.name} keeps failing, so it is {fate}: {last_line:.300}")
+            self._was_bad.append(True)
+            why = f"most rows of {problems.name} keep failing. Row {row}:\n{ticket.error}"
+            why += "" if ticket.held_out_row is None else LONE_EPISODES
+            if sum(self._was_bad) >= max(BAD_ROWS, len(self._was_bad) // 2 + 1):
+                raise UserError(why)
+            if ticket.held_out_row is None:
+                self._bad_rows[ticket.number].append(row)
+                self._retry(ticket, why)
+            else:
+                failed = [Episode(status="failed", error=ticket.error)]
+                group = Group(ticket.number, row, -1, self._ledger.version, failed, 0, (row,))
+                self._ledger.close(ticket, group)
+
+    def _retry(self, ticket: Ticket, why_not: str) -> None:
+        if ticket.attempt >= min(len(self._problem(ticket)[0]), MAX_ATTEMPTS):
+            raise UserError(why_not)
+        self._ledger.retry(ticket)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._said:
+            warn(message)
+        self._said.add(message)
+
+    # To workers
 
     def _problem(self, ticket: Ticket) -> tuple[Problems, int]:
         job = self._job
         if job.held_out and ticket.held_out_row is not None:
             return job.held_out, ticket.held_out_row
-        assert job.problems
-        return job.problems, job.problems.draw(job.config.seed, ticket.number, ticket.draw)
+        problems = job.problems or job.held_out
+        assert problems
+        if ticket.is_probe:
+            return self._good_row or (problems, problems.draw(job.config.seed, -ticket.number, 1))
+        return problems, problems.draw(job.config.seed, ticket.number, ticket.attempt)
 
     def _hand_out(self) -> None:
-        config, assigned = self._job.config, self._ledger.assign()
-        last = {ticket.holder: ticket for ticket in assigned}
-        for ticket in assigned:
+        self._replace_bad_rows()
+        c, by_worker = self._job.config, defaultdict(list)
+        for worker, ticket, _ in self._ledger.assign(time.monotonic()):
             problems, row = self._problem(ticket)
-            training = ticket.held_out_row is None
-            order = {
-                "kind": "ticket",
-                "ticket": ticket.number,
-                "problem": problems[row],
-                "episodes": ticket.episodes,
-                "temperature": config.temperature if training else 0.0,
-                "seed": [config.seed, max(ticket.number, 0)],
-                "more": ticket is not last[ticket.holder],
-            }
-            assert ticket.holder is not None
-            self._server.send(ticket.holder, order)
+            temperature = c.temperature if ticket.held_out_row is None else 0.0
+            seed = [c.seed, max(ticket.number, 0), *[ticket.attempt] * bool(ticket.attempt)]
+            step = ticket.number // c.batch_size if ticket.number >= 0 else self._ledger.version
+            epoch = step * c.batch_size / len(self._job.problems or problems)
+            order = ticket.number, problems[row], ticket.episodes, temperature, seed
+            by_worker[worker].append(
+                comms.Ticket(*order, more=True, progress={"global_step": step, "epoch": epoch})
+            )
+        for worker, tickets in by_worker.items():
+            tickets[-1].more = False
+            self._server.send(worker, tickets)

@@ -1,32 +1,72 @@
 """Who is playing which ticket. No sockets, JAX or clock: events in, decisions out.
 
-The rules:
+Staleness:
   1. Step t (from 1) consumes tickets (t - 1) * batch_size and on, and then publishes version t.
   2. They are issued once version t - 1 - max_staleness is out, and are played with that version
      or a newer one. So lag is bounded when work is issued, and no result is dropped for its age.
   3. A ticket is open until its first result arrives. Later results are ignored.
   4. An open ticket that nobody holds goes to the least busy worker with room, lowest number first.
-  5. Evaluation tickets have negative numbers, so they go first.
+     Evaluation tickets have negative numbers, so they go first.
+
+Faults. A failure alone does not say whether the row, the worker or the world is at fault, so it
+is judged by what that worker does with the next work that it is given.
+  5. If that succeeds, the failure counts against the row. Twice, and the row is bad.
+  6. If that fails too, the row is cleared. The worker is set aside: it gets only probes, at
+     growing intervals, until one succeeds. A probe is a ticket whose result nobody uses.
+     An outage is just every worker set aside.
+  7. A ticket that has lost two workers is played alone. If it loses two more, its row is bad.
+  8. A ticket that takes far longer than usual is also given to an idle worker. One that is
+     outrun is passed over for a while, for longer each time.
 """
 
+import heapq
+import statistics
+from collections import deque
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
-MAX_FAILURES = 3  # errors that a worker reported for one ticket
-MAX_LOSSES = 10  # workers that vanished while holding it, which is usually not its fault
+STRIKES = 2  # failures that count against a row, or failures in a row on a worker
+LOSSES_ALONE, LOSSES_BAD = 2, 4
+FIRST_REST, LONGEST_REST, LONGEST_PASSED_OVER = 0.1, 30.0, 600.0  # seconds
+SLOW, LEAST_SLOW, SLOW_AT_FIRST = 3, 1.0, 20.0  # times the usual duration; seconds; seconds
 
 
-@dataclass
+@dataclass(eq=False)
 class Ticket:
     number: int
     episodes: int
     oldest_version: int  # that may play it
     held_out_row: int | None = None  # for an evaluation
-    draw: int = 0  # how many of its problems had too long a prompt
-    holder: int | None = None
-    failed_on: list[int] = field(default_factory=list)
+    is_probe: bool = False
+    attempt: int = 0  # each has another row
+    # About this attempt:
+    holders: set[int] = field(default_factory=set)
+    strikes: int = 0
+    struck_at: float = float("-inf")
     losses: int = 0
+    error: str = ""
+
+
+class Order(NamedTuple):
+    """A ticket in one worker's hands."""
+
+    worker: int
+    ticket: Ticket
+    issued: float
+
+
+@dataclass
+class Worker:
+    room: int  # the episodes that it can hold
+    orders: dict[int, Order] = field(default_factory=dict)
+    load: int = 0  # their episodes
+    unjudged: list[Order] = field(default_factory=list)  # failures that await rule 5 or 6
+    strikes: int = 0
+    struck_at: float = float("-inf")
+    rests_until: float = float("-inf")
+    outrun: int = 0  # times in a row
+    passed_over_until: float = float("-inf")
 
 
 class Ledger(Generic[Result]):
@@ -37,80 +77,206 @@ class Ledger(Generic[Result]):
         self._batch_size, self._generations = batch_size, generations
         self._max_staleness, self._max_steps = max_staleness, max_steps
         self.version = step
+        self.workers: dict[int, Worker] = {}
         self.open: dict[int, Ticket] = {}
         self.results: dict[int, Result] = {}  # until the trainer takes them
-        self._room: dict[int, int] = {}  # the episodes that each worker can hold
-        self._proven: set[int | None] = set()  # workers that have delivered
-        self._issued = step * batch_size
-        self._evaluations = 0
+        self.bad: list[Ticket] = []  # until the caller retries or closes them
+        self._unheld: list[int] = []  # a heap, which may also hold tickets that no longer are
+        self._issued, self._lowest = step * batch_size, 0
+        self._durations: deque[float] = deque(maxlen=64)
+
+    # Tickets open and close
 
     def publish(self, version: int) -> None:
         self.version = version
         last_step = min(version + 1 + self._max_staleness, self._max_steps)
         while self._issued < last_step * self._batch_size:
             oldest = max(self._issued // self._batch_size - self._max_staleness, 0)
-            self.open[self._issued] = Ticket(self._issued, self._generations, oldest)
+            self._offer(Ticket(self._issued, self._generations, oldest))
             self._issued += 1
 
-    def evaluate(self, rows: int) -> range:
+    def evaluate(self, rows: int, episodes: int = 1) -> range:
         """Opens a ticket for each held-out row. Publish nothing until they are all back."""
-        self._evaluations += rows
-        numbers = range(-self._evaluations, rows - self._evaluations)
+        self._lowest -= rows
+        numbers = range(self._lowest, self._lowest + rows)
         for row, number in enumerate(numbers):
-            self.open[number] = Ticket(number, 1, self.version, held_out_row=row)
+            self._offer(Ticket(number, episodes, self.version, held_out_row=row))
         return numbers
 
-    def join(self, worker: int, room: int) -> None:
-        self._room[worker] = room
+    def retry(self, ticket: Ticket) -> None:
+        """Gives a ticket its next attempt. Whoever is still playing the last one is ignored."""
+        self._offer(Ticket(ticket.number, ticket.episodes, ticket.oldest_version))
+        self.open[ticket.number].attempt = ticket.attempt + 1
 
-    def leave(self, worker: int) -> list[Ticket]:
-        """Returns the tickets that it held."""
-        self._room.pop(worker, None)
-        held = [ticket for ticket in self.open.values() if ticket.holder == worker]
+    def close(self, ticket: Ticket, result: Result) -> None:
+        self.results[ticket.number] = result
+        del self.open[ticket.number]
+
+    def _offer(self, ticket: Ticket) -> None:
+        self.open[ticket.number] = ticket
+        heapq.heappush(self._unheld, ticket.number)
+
+    def _is_wanted(self, ticket: Ticket) -> bool:
+        return self.open.get(ticket.number) is ticket and ticket not in self.bad
+
+    # What workers do
+
+    def join(self, worker: int, room: int) -> None:
+        self.workers[worker] = Worker(room)
+
+    def leave(self, worker: int, error: str = "") -> list[Ticket]:
+        """Returns the tickets that it held. With an `error`, they may have been its undoing."""
+        orders = self.workers.pop(worker, Worker(0)).orders.values()
+        held = [order.ticket for order in orders if self._is_wanted(order.ticket)]
         for ticket in held:
-            ticket.holder = None
+            self._give_back(worker, ticket)
+            ticket.losses, ticket.error = ticket.losses + bool(error), error
+            if ticket.losses >= LOSSES_BAD:
+                self.bad.append(ticket)
         return held
 
-    def assign(self) -> list[Ticket]:
-        """Returns the tickets that have just been given a holder."""
-        load = dict.fromkeys(self._room, 0)
-        for ticket in self.open.values():
-            if ticket.holder is not None:
-                load[ticket.holder] += ticket.episodes
-        assigned = []
-        for _, ticket in sorted(self.open.items()):
-            if ticket.holder is None:
-                # One broken worker must not use up a ticket's chances while others could try.
-                willing = [w for w in load if w not in ticket.failed_on] or list(load)
-                able = [w for w in willing if load[w] < self._room[w]]
-                if able:
-                    ticket.holder = min(able, key=load.__getitem__)
-                    load[ticket.holder] += ticket.episodes
-                    assigned.append(ticket)
-                elif len(willing) == len(load):
-                    break
-        return assigned
+    def deliver(self, worker: int, number: int, version: int, now: float) -> Ticket | None:
+        """Returns the ticket if its result is still wanted. The caller closes it or retries it."""
+        state = self.workers[worker]
+        if not (order := state.orders.get(number)):
+            if number in self.open:
+                raise ValueError(f"ticket {number} was not given to this worker")
+            return None
+        ticket, wanted = order.ticket, self._is_wanted(order.ticket)
+        if wanted and not ticket.oldest_version <= version <= self.version:
+            allowed = f"{ticket.oldest_version} to {self.version}"
+            raise ValueError(f"it used version {version}, but needs one from {allowed}")
+        self._hand_in(state, number)
+        if order.issued > state.struck_at:  # rule 5
+            for failure in state.unjudged:
+                self._strike(failure, now)
+            state.unjudged, state.strikes = [], 0
+        if not wanted or ticket in self.bad:
+            return None
+        for other in (self.workers[w] for w in ticket.holders - {worker}):
+            if other.orders[number].issued < order.issued:  # rule 8
+                other.outrun += 1
+                rest = self._patience * 4 ** min(other.outrun, 9)
+                other.passed_over_until = now + min(rest, LONGEST_PASSED_OVER)
+        self._durations.append(now - order.issued)
+        state.outrun, state.passed_over_until = 0, now
+        return ticket
 
-    def complete(self, number: int, version: int, result: Result) -> None:
-        if ticket := self.open.get(number):
-            if not ticket.oldest_version <= version <= self.version:
-                allowed = f"{ticket.oldest_version} to {self.version}"
-                raise ValueError(f"it used version {version}, but needs one from {allowed}")
-            self.results[number] = result
-            self._proven.add(ticket.holder)
-            del self.open[number]
+    def fail(self, worker: int, number: int, error: str, now: float) -> None:
+        state = self.workers[worker]
+        if number not in state.orders:
+            return
+        order = self._hand_in(state, number)
+        if order.issued > state.struck_at:  # rule 6; work that fails together counts once
+            state.unjudged, state.strikes, state.struck_at = [], state.strikes + 1, now
+            state.rests_until = now + min(
+                FIRST_REST * 2 ** min(state.strikes - 1, 20), LONGEST_REST
+            )
+        if self._is_wanted(order.ticket):
+            order.ticket.error = error
+            state.unjudged.append(order)
+            self._give_back(worker, order.ticket)
 
-    def fail(self, number: int, worker: int) -> None:
-        if (ticket := self.open.get(number)) and ticket.holder == worker:
-            ticket.failed_on.append(worker)
-            ticket.holder = None
+    @staticmethod
+    def _hand_in(state: Worker, number: int) -> Order:
+        state.load -= state.orders[number].ticket.episodes
+        return state.orders.pop(number)
 
-    def is_hopeless(self, ticket: Ticket) -> bool:
-        """A worker that has never delivered may itself be broken, so others get their turn."""
-        all_tried = self._room.keys() <= set(ticket.failed_on)
-        failures = sum(all_tried or worker in self._proven for worker in ticket.failed_on)
-        return failures >= MAX_FAILURES or ticket.losses >= MAX_LOSSES
+    def _give_back(self, worker: int, ticket: Ticket) -> None:
+        ticket.holders.discard(worker)
+        heapq.heappush(self._unheld, ticket.number)
 
-    def redraw(self, number: int) -> None:
-        self.open[number].draw += 1
-        self.open[number].holder = None
+    def _strike(self, failure: Order, now: float) -> None:
+        ticket = failure.ticket
+        if self._is_wanted(ticket) and failure.issued >= ticket.struck_at:
+            ticket.strikes, ticket.struck_at = ticket.strikes + 1, now
+            if ticket.strikes >= STRIKES:
+                self.bad.append(ticket)
+
+    # Decisions
+
+    def assign(self, now: float) -> list[Order]:
+        """Call it after every event, and now and then."""
+        awake = {
+            w: s for w, s in self.workers.items() if now >= s.rests_until and now > s.struck_at
+        }
+        trusted = {w: s for w, s in awake.items() if s.strikes < STRIKES}
+        quick = {w: s for w, s in trusted.items() if now >= s.passed_over_until} or trusted
+        return (
+            self._first_orders(quick, now)
+            + self._second_orders(trusted, now)
+            + self._probes(awake, now)
+        )
+
+    def _first_orders(self, workers: dict[int, Worker], now: float) -> list[Order]:
+        def has_room(state: Worker) -> bool:
+            return state.load < state.room and not self._is_alone(state)
+
+        free = {
+            worker: state for worker, state in workers.items() if self._unheld and has_room(state)
+        }
+        orders, passed = [], set()
+        while self._unheld and free:
+            ticket = self.open.get(heapq.heappop(self._unheld))
+            if not ticket or ticket.holders or ticket in self.bad:
+                continue
+            able = [worker for worker, state in free.items() if self._may_take(state, ticket)]
+            worker = min(able, key=lambda w: free[w].load, default=None)
+            if worker is None or (ticket.losses >= LOSSES_ALONE and free[worker].orders):
+                passed.add(ticket.number)
+                free.pop(worker, None)  # type: ignore[arg-type]  # it is left to finish first
+                continue
+            orders.append(self._order(worker, ticket, now))
+            if not has_room(free[worker]):
+                del free[worker]
+        for number in passed:
+            heapq.heappush(self._unheld, number)
+        return orders
+
+    def _second_orders(self, workers: dict[int, Worker], now: float) -> list[Order]:
+        idle = {worker: state for worker, state in workers.items() if not state.orders}
+        if not idle:
+            return []
+        held = {order.ticket for state in self.workers.values() for order in state.orders.values()}
+        orders, patience = [], self._patience
+        for ticket in sorted(filter(self._is_wanted, held), key=lambda ticket: ticket.number):
+            latest = max(self.workers[w].orders[ticket.number].issued for w in ticket.holders)
+            able = [w for w, s in idle.items() if s.load < s.room and self._may_take(s, ticket)]
+            if able and now - latest > patience * len(ticket.holders):
+                orders.append(self._order(min(able, key=lambda w: idle[w].load), ticket, now))
+        return orders
+
+    def _probes(self, workers: dict[int, Worker], now: float) -> list[Order]:
+        orders = []
+        for worker, state in workers.items() if self.open else ():
+            on_trial = state.unjudged or state.strikes >= STRIKES
+            if on_trial and not any(o.issued > state.struck_at for o in state.orders.values()):
+                self._lowest -= 1
+                probe = Ticket(self._lowest, self._generations, self.version, is_probe=True)
+                orders.append(self._order(worker, probe, now))
+        return orders
+
+    @property
+    def _patience(self) -> float:
+        if not self._durations:
+            return SLOW_AT_FIRST
+        return max(SLOW * statistics.median(self._durations), LEAST_SLOW)
+
+    def _is_alone(self, state: Worker) -> bool:
+        return len(state.orders) == 1 and any(
+            order.ticket.losses >= LOSSES_ALONE and self._is_wanted(order.ticket)
+            for order in state.orders.values()
+        )
+
+    @staticmethod
+    def _may_take(state: Worker, ticket: Ticket) -> bool:
+        """A result names only its ticket, so a worker may not hold two attempts of one."""
+        failed = any(order.ticket is ticket for order in state.unjudged)
+        return ticket.number not in state.orders and not failed
+
+    def _order(self, worker: int, ticket: Ticket, now: float) -> Order:
+        state = self.workers[worker]
+        state.orders[ticket.number] = order = Order(worker, ticket, now)
+        state.load += ticket.episodes
+        ticket.holders.add(worker)
+        return order

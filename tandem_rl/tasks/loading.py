@@ -4,17 +4,34 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tandem_rl import user_code
+from tandem_rl import calls, user_code
 from tandem_rl.config import Config
-from tandem_rl.console import UserError
+from tandem_rl.console import UserError, warn
 from tandem_rl.model.chat import Chat
+from tandem_rl.rewards.functions import RewardFunctions
 from tandem_rl.tasks.builtin import Calculator, Math
 from tandem_rl.tasks.environments import ToolTask
 from tandem_rl.tasks.task import Task
 
 
-def load(config: Config) -> Callable[[], Any]:
-    """The class that --task names. Refuses now what could not work later."""
+class Code:
+    """The user's code in one worker. What is broken is refused before any model is loaded."""
+
+    def __init__(self, own: Config) -> None:
+        self.threads = calls.Threads()
+        load(own, explain=True)
+        self.rewards = RewardFunctions(own.reward, self.threads)
+
+    def __enter__(self) -> "Code":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.rewards.close()
+        self.threads.close()
+
+
+def load(config: Config, explain: bool = False) -> Callable[[], Any]:
+    """The class or factory that --task names. Refuses now what could not work later."""
     if config.task == "swe":
         from tandem_rl import swe
 
@@ -27,21 +44,26 @@ def load(config: Config) -> Callable[[], Any]:
         make().close()
         return make
     found = {"math": Math, "calculator": Calculator}.get(config.task) or user_code.load(config.task)
-    if not isinstance(found, type) or not hasattr(found, "reset"):
+    if not isinstance(found, type):
+        return found
+    if not hasattr(found, "reset"):
         raise UserError(f"{config.task} must be a class with a reset method; see docs/tasks.md")
     own = (
         found.reward is not Task.reward if issubclass(found, Task) else hasattr(found, "get_reward")
     )
-    if not own and not config.reward:
+    wanted = "task" in (config.reward or ["task"])
+    if wanted and not own:
         raise UserError(
             f"{config.task} has no reward: give it get_reward(), subclass tandem_rl.tasks.Task "
-            "with a reward(), or pass --reward"
+            "with a reward(), or pass --reward FILE.py:function"
         )
+    if explain and own and not wanted and not issubclass(found, Math):
+        warn(f"--reward replaces the reward of {config.task}; to keep it too, add --reward task")
     return found
 
 
 def create(make: Callable[[], Any], config: Config, chat: Chat) -> Task:
-    if isinstance(make, type) and issubclass(make, Task):
-        return make()
+    if isinstance(made := make(), Task):
+        return made
     native = chat.knows_tools and config.tool_format == "auto"
-    return ToolTask(make, native, config.system_prompt)
+    return ToolTask(made, native, config.system_prompt)

@@ -1,18 +1,24 @@
 """Tools as text: schemas from Python functions, and calls from a model's reply."""
 
+import ast
+import contextlib
+import enum
 import inspect
 import json
+import math
 import re
 import types
 import typing
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from tandem_rl.episode import too_deep
+
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}
 _CALL = re.compile(
     r"<function=(?P<name>[^>\n]*)>(?P<body>.*?)(?P<closed></function>|\Z)"
-    r"|<tool_call>(?!\s*<function=)(?P<json>.*?)(?:</tool_call>|\Z)",
+    r"|<tool_call>(?!\s*<function=)(?P<json>.*?)(?P<ended></tool_call>|\Z)",
     re.DOTALL,
 )
 _PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
@@ -35,7 +41,7 @@ def schema(function: Callable) -> dict[str, Any]:
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             note = " ".join(notes.get(name, "").split())
-            properties[name] = _type(hints.get(name, str)) | {"description": note}
+            properties[name] = _type(hints.get(name, str)) | _described(note)
             required += [name] * (parameter.default is parameter.empty)
     parameters = {"type": "object", "properties": properties}
     parameters |= {"required": required} if required else {}
@@ -46,13 +52,25 @@ def schema(function: Callable) -> dict[str, Any]:
     return {"type": "function", "function": tool}
 
 
+def _described(note: str) -> dict[str, Any]:
+    """As in transformers, a note may end with (choices: ["a", "b"])."""
+    if found := re.search(r"\(choices:\s*(.*?)\)\s*$", note, re.IGNORECASE):
+        with contextlib.suppress(ValueError):
+            return {"enum": _literal(found[1]), "description": note[: found.start()].strip()}
+    return {"description": note}
+
+
 def _type(hint: Any) -> dict[str, Any]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return {}
+    if isinstance(hint, enum.EnumType):
+        return _type(typing.Literal[tuple(member.value for member in list[Any](hint))])
     if origin is typing.Literal:
         return _type(type(arguments[0])) | {"enum": list(arguments)}
     if origin in (typing.Union, types.UnionType):
         options = [_type(option) for option in arguments if option is not type(None)]
-        either = options[0] if len(options) == 1 else {"type": [o["type"] for o in options]}
+        either = options[0] if len(options) == 1 else {"type": [o.get("type") for o in options]}
         return either | ({"nullable": True} if type(None) in arguments else {})
     items = {"items": _type(arguments[0])} if origin is list and arguments else {}
     return {"type": _JSON_TYPES.get(origin or hint, "object")} | items
@@ -65,7 +83,7 @@ def instructions(schemas: list[dict[str, Any]]) -> str:
         lines += ["", f"{tool['name']}: {tool['description']}"]
         for name, about in tool["parameters"]["properties"].items():
             optional = "" if name in tool["parameters"].get("required", ()) else ", optional"
-            kind = " | ".join(map(str, about.get("enum", [about["type"]])))
+            kind = " | ".join(map(str, about.get("enum", [about.get("type", "any")])))
             lines.append(f"  {name} ({kind}{optional}): {about['description']}")
     form = "<function=NAME>\n<parameter=KEY>VALUE</parameter>\n</function>"
     return "\n".join([*lines, "", "To call one, write:", form, "A reply with no call is final."])
@@ -76,7 +94,8 @@ def parse(reply: str) -> list[Call]:
     calls = []
     for match in _CALL.finditer(reply):
         if match["json"] is not None:
-            calls.append(_from_json(match["json"]))
+            unclosed = Call(error="close the call with </tool_call>")
+            calls.append(_from_json(match["json"]) if match["ended"] else unclosed)
             continue
         parameters = _PARAMETER.findall(match["body"])
         if match["closed"] and all(closed for _, _, closed in parameters):
@@ -90,24 +109,56 @@ def parse(reply: str) -> list[Call]:
     return [_from_json(bare)] if looks_like_call and not calls else calls
 
 
+def _finite(text: str) -> float:
+    """A call is recorded in its episode, which travels as strict JSON."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return number
+
+
+_JSON = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
+
+
 def _from_json(text: str) -> Call:
     try:
-        call = json.loads(text, strict=False)
+        call = _JSON.decode(text)
         arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
+        if too_deep([[[[[[[arguments]]]]]]]):  # as deep as it will be in the episode
+            raise ValueError("it is nested too deeply")
         return Call(call["name"] + "", {**arguments})
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return Call(error=f'a call must be JSON with a "name" and "arguments" ({error})')
 
 
-def typed(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any]:
-    """<parameter> values are all text. Reads those that the schema says are not."""
-    properties, result = tool["function"]["parameters"]["properties"], dict(arguments)
-    for name, value in arguments.items():
-        kind = properties.get(name, {}).get("type", "string")
-        if isinstance(value, str) and "string" not in kind:
-            try:
-                result[name] = json.loads(value.lower() if kind == "boolean" else value)
-            except ValueError:
+def typed(arguments: dict[str, Any], function: Callable) -> dict[str, Any]:
+    """<parameter> values are all text. Reads those that the function's hints say are not."""
+    hints = typing.get_type_hints(function)
+    return {name: _as(hints.get(name, str), name, value) for name, value in arguments.items()}
+
+
+def _as(hint: Any, name: str, value: Any) -> Any:
+    about = _type(hint)
+    kind = about.get("type")
+    if isinstance(value, str) and about.get("nullable") and value.strip() in ("None", "null"):
+        return None
+    if isinstance(value, str) and "string" not in (kind or ()):
+        try:
+            value = _literal(value.lower() if kind == "boolean" else value)
+        except ValueError:
+            if kind:
                 raise ValueError(f"{name} must be of type {kind}, not {value!r}") from None
-    return result
+    for option in (hint, *typing.get_args(hint)):
+        if isinstance(option, enum.EnumType) and value is not None:
+            return [*map(option, value)] if kind == "array" else option(value)
+    return value
+
+
+def _literal(text: str) -> Any:
+    """JSON, or a value as Python writes it."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return ast.literal_eval(text.strip())
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError(error) from None

@@ -1,0 +1,185 @@
+"""A model on its devices: how its arrays are split over them, and the sizes that suit them.
+
+There are two ways to split, because the two sides have opposite costs.
+
+    "tokens"   The trainer has many tokens a pass. Each device takes some of them, and holds a slice
+               of every weight, which it gathers a layer at a time. This is FSDP.
+    "heads"    The sampler has few tokens a pass, so weights must stay put. Each device holds some
+               attention heads and MLP columns, and sees every token. This is tensor parallelism.
+
+Code says how arrays are split, and XLA adds the communication that this implies.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tandem_rl.model.families import EMBEDDING, HEAD, Architecture
+
+Weights = dict[str, Array]  # under their Hugging Face names
+AXIS = "devices"  # a mesh's only axis
+
+
+class Sizes(NamedTuple):
+    """All that differs between a CPU and an accelerator. The code is the same."""
+
+    block: int  # queries that share a list of keys
+    unit: int  # a pass has a multiple of this many tokens on each device
+    pack_tokens: int  # in a full pass, for each device
+    scores: int  # attention scores computed at once; more are done in pieces
+    logits: int  # likewise
+    slot_unit: int  # the cache has a multiple of this many slots ...
+    length_unit: int  # ... and of this many positions
+    copied_rows: int  # of the cache, in one call
+    tokens_a_read: int  # sampled between two visits from the host
+
+
+# A CPU pays for every padded token. An accelerator pays for every call and every compilation.
+CPU = Sizes(64, 128, 1024, 2**23, 2**26, 8, 64, 1024, 8)
+ACCELERATOR = Sizes(512, 512, 2048, 2**28, 2**29, 32, 1024, 8192, 16)
+
+
+@dataclass(frozen=True)
+class Model:
+    """Everything but the weights: what a compiled function is specialized to."""
+
+    arch: Architecture
+    mesh: Mesh
+    split: Literal["tokens", "heads"]
+    dtype: str = "float32"  # of the forward pass
+    lora_scale: float = 0.0
+    sizes: Sizes = CPU
+    cudnn: bool = False
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @property
+    def token_shares(self) -> int:
+        return self.mesh.size if self.split == "tokens" else 1
+
+    @property
+    def pack_tokens(self) -> int:
+        """On an accelerator a narrow model takes more, so that its work outlasts Python's calls."""
+        usual = self.sizes.pack_tokens * self.token_shares
+        return usual if self.on_cpu else max(usual, min(2**23 // self.arch.width, 8192))
+
+    @property
+    def length_last(self) -> tuple[bool, bool]:
+        """Whether cached keys, and values, are [..., head size, length] and not the reverse.
+
+        cuDNN needs the head size last. A CPU is quicker if the axis that is summed over is not
+        last, unless the head is too narrow to fill its vector registers.
+        """
+        return self.on_cpu, self.on_cpu and self.arch.head_dim < 16
+
+    @property
+    def token_axis(self) -> str | None:
+        return AXIS if self.token_shares > 1 else None
+
+    @property
+    def head_axis(self) -> str | None:
+        """If the devices do not divide the KV heads, each of them does all of attention."""
+        divides = self.mesh.size > 1 and self.arch.kv_heads % self.mesh.size == 0
+        return AXIS if self.split == "heads" and divides else None
+
+    def sharding(self, *axes: str | None) -> NamedSharding:
+        """An array's axes that are named here are split. With none, each device has a copy."""
+        return NamedSharding(self.mesh, P(*axes) if any(axes) else P())
+
+    def weight_sharding(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
+        """Matrices are [out, in]. Gradients and AdamW's moments are split as their weights are."""
+        if self.mesh.size == 1 or (self.split == "heads" and "attn" in name and not self.head_axis):
+            wanted = []
+        elif self.split == "tokens":
+            wanted = [0, 1]
+        elif "o_proj" in name or "down_proj" in name:  # these add up the devices' parts
+            wanted = [] if "lora_B" in name else [1]
+        else:
+            wanted = [0] if name in (EMBEDDING, HEAD) or "_proj" in name else []
+            wanted = [] if "lora_A" in name else wanted
+        for axis in wanted:
+            if axis < len(shape) and shape[axis] % self.mesh.size == 0:
+                return self.sharding(*[None] * axis, AXIS)
+        return self.sharding()
+
+    # Inside a compiled function
+
+    def constrain(self, tree: Any, *axes: str | None) -> Any:
+        if self.mesh.size == 1:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self.sharding(*axes))
+
+    def ready(self, weights: Weights) -> Weights:
+        """Weights as a product needs them: gathered whole, or left where they are."""
+        if self.token_shares == 1:
+            return weights
+        # The first constraint changes nothing here, but sends the gradients back as slices.
+        slices = {name: self.weight_sharding(name, w.shape) for name, w in weights.items()}
+        return self.constrain(jax.lax.with_sharding_constraint(weights, slices))
+
+    def on_each_device(self, function: Callable, inputs: Any, output: P) -> Callable:
+        """`function` sees one device's part of each array, so XLA cannot move anything in it."""
+        if self.mesh.size == 1:
+            return function
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=inputs, out_specs=output, check_vma=False
+        )
+
+    # Between the host and the devices
+
+    def place(self, tree: Any, *axes: str | None) -> Any:
+        return jax.tree.map(lambda x: _put(x, self.sharding(*axes)), tree)
+
+    def place_weight(self, name: str, tensor: np.ndarray) -> Array:
+        return _put(tensor, self.weight_sharding(name, tensor.shape))
+
+    def to_host(self, x: Array) -> np.ndarray:
+        """With several processes, all of them must call this."""
+        if not x.is_fully_addressable:
+            x = jax.jit(_same, out_shardings=self.sharding())(x)
+        elif self.mesh.size > 1 or not self.on_cpu:
+            x = jax.numpy.copy(x)  # or JAX would keep the host copy for as long as x lives
+        return np.asarray(x)
+
+    def rounded(self, weight: Array) -> Array:
+        """The one rule by which a weight becomes the policy's. Norms and biases stay float32."""
+        return weight.astype(self.dtype if weight.ndim > 1 else "float32")
+
+
+def _put(x: np.ndarray, sharding: NamedSharding) -> Array:
+    """Each device is sent its own part only."""
+    if sharding.mesh.size == 1:
+        return jax.device_put(x, sharding)
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def _same(x: Array) -> Array:
+    return x
+
+
+class Uploader:
+    """Places one version of the weights after another. Frozen tensors go up only once."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._held = model, dict[str, tuple[np.ndarray, Array]]()
+
+    def __call__(self, tensors: dict[str, np.ndarray]) -> Weights:
+        for name, tensor in tensors.items():
+            if name not in self._held or self._held[name][0] is not tensor:
+                self._held[name] = tensor, self._model.place_weight(name, tensor)
+        return {name: self._held[name][1] for name in tensors}
+
+
+def footprint(tree: Any) -> str:
+    """The size of some arrays, and how much of it one device really holds."""
+    arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, Array)}.values()
+    whole, each = sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
+    return f"{whole / 1e6:.2f} MB, with {each / 1e6:.2f} MB on each device"

@@ -1,0 +1,39 @@
+"""Matrix products at the right precision, and large computations in pieces."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+
+def einsum(formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
+    """float32 stays float32, which a GPU would round, and bfloat16 stays on the tensor cores."""
+    precision: jax.lax.PrecisionLike = jax.lax.Precision.DEFAULT
+    if a.dtype == jnp.float32:
+        precision = jax.lax.Precision.HIGHEST
+    elif dtype == jnp.float32:  # or the backward pass would multiply in float32 too
+        precision = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
+    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=dtype or a.dtype)
+
+
+def project(x: Array, matrix: Array, on_cpu: bool, dtype: DTypeLike | None = None) -> Array:
+    """x @ matrix.T."""
+    if not on_cpu or len(x) > 128:
+        return einsum("ti,oi->to", x, matrix, dtype)
+    # XLA's CPU kernel first repacks its right operand, so for few tokens the weights go on the
+    # left. The barriers stop the compiler from turning the product back round.
+    keep = jax.lax.optimization_barrier
+    return keep(einsum("oi,it->ot", matrix, keep(x.T), dtype)).T
+
+
+def in_pieces(function: Callable, limit: int, *arrays: Array) -> Array:
+    """function(*arrays), at most `limit` rows at a time. The backward pass recomputes each."""
+    rows, limit = len(arrays[0]), max(limit, 1)
+    if rows <= limit:
+        return function(*arrays)
+    size = max(n for n in range(1, limit + 1) if rows % n == 0)
+    pieces = [a.reshape(-1, size, *a.shape[1:]) for a in arrays]
+    result = jax.lax.map(lambda piece: jax.checkpoint(function)(*piece), pieces)
+    return result.reshape(rows, *result.shape[2:])

@@ -1,0 +1,144 @@
+"""--evaluate and --score, which measure a model with no trainer."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+import comms
+from tandem_rl import calls, episode
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, described, progress, say, warn
+from tandem_rl.data.problems import Problems
+from tandem_rl.episode import Episode, Group
+from tandem_rl.model import decoder, devices, prefix_tree
+from tandem_rl.model.placement import Model, Weights
+from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.model.sampler import SamplerError
+from tandem_rl.run import files, metrics
+
+BAD_ROWS = 20  # so many, if they are most of those played, end an evaluation
+
+
+def load(config: Config, split: Literal["tokens", "heads"]) -> tuple[Pretrained, Model, Weights]:
+    mesh = devices.mesh_for(config, config.worker_index or 0)
+    source = Pretrained(config.model_id)
+    model = decoder.build(source.arch, mesh, split, config.dtype)
+    say(f"{config.model_id} on {devices.describe(mesh)}, in {model.dtype}")
+    return source, model, decoder.load(model, source.tensors())
+
+
+class Results:
+    """The files of one measurement. Those of an earlier one are kept, under numbered names."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._folder = config, Path(config.output_dir).expanduser()
+        self._names = ["eval.json", "episodes.jsonl"] if config.evaluate else ["score.json"]
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if config.evaluate and (self._folder / "config.json").exists():
+            raise UserError(
+                f"{self._folder} holds a run or a model; give --evaluate another --output_dir"
+            )
+        self.draft = self._folder / ".episodes.jsonl.draft"
+
+    def write(self, result: metrics.Line) -> None:
+        for path in (self._folder / name for name in self._names):
+            if path.exists():
+                say(f"the earlier {path.name} is now {path.rename(files.unused(path))}")
+        if self._config.evaluate:
+            self.draft.rename(self._folder / "episodes.jsonl")
+        about = {"format": episode.FORMAT, "model_id": self._config.model_id}
+        files.write_json(path := self._folder / self._names[0], about | result)
+        note = " (an episode passes with a reward of 1 or more)" if self._config.evaluate else ""
+        say(f"{path}{note}:\n{path.read_text()}")
+
+
+async def evaluate(
+    config: Config,
+    problems: Problems,
+    play: Callable[[comms.Ticket], Awaitable[list[Episode]]],
+    log: Path,
+) -> metrics.Line:
+    samples = config.num_generations if config.temperature else 1
+    room = asyncio.Semaphore(max(2 * config.decode_slots // samples, 1))
+    tally = metrics.Evaluation(config.max_prompt_length, config.pass_reward)
+
+    async def play_row(row: int) -> Group:
+        ticket = comms.Ticket(row, problems[row], samples, config.temperature, [config.seed, row])
+        group = Group(row, row, config.worker_index or 0, 0, [])
+        for pause in (1, 4, 0):  # a failure may be a passing one
+            try:
+                group.episodes, group.bad_rows = await play(ticket), ()
+                break
+            except SamplerError:
+                raise
+            except Exception as error:
+                group.episodes = [Episode(status="failed", error=described(error))] * samples
+                group.bad_rows = (row,)
+                await asyncio.sleep(pause)
+        room.release()
+        return group
+
+    def note(group: Group) -> None:
+        file.writelines(line + "\n" for line in group.log_lines(0, config.temperature))
+        tally.add(group)
+        if group.bad_rows:
+            what = f"row {group.row} of {problems.name} keeps failing"
+            if tally.totals["rows_failed"] >= max(BAD_ROWS, group.row // 2 + 1):
+                raise UserError(f"{what}, as most do:\n{group.episodes[0].error}")
+            warn(f"{what}, so it is counted as a miss:\n{group.episodes[0].error}")
+
+    with log.open("w") as file:
+        async with calls.in_background() as start:
+            playing: deque[asyncio.Task] = deque()
+            for row in progress(range(len(problems)), unit="problem"):
+                await room.acquire()
+                playing.append(start(play_row(row)))
+                while playing and playing[0].done():
+                    note(playing.popleft().result())
+            for task in playing:
+                note(await task)
+    result = tally.result()
+    if skipped := result["prompts_skipped"]:
+        warn(f"{skipped} prompts are over --max_prompt_length {config.max_prompt_length}: skipped")
+    return {"dataset": problems.name} | result | {"k": samples, "pass@k": result[f"pass@{samples}"]}
+
+
+def score(config: Config) -> metrics.Line:
+    """How likely this model finds recorded episodes, and what reward it would have earned."""
+    path = Path(config.score)
+    temperature = episode.recorded_temperature(path)
+    _, model, weights = load(config, "tokens")
+
+    def packs() -> Iterator[list[Episode]]:
+        packer = prefix_tree.Packer[Episode](model.pack_tokens)
+        for record in progress(episode.read_log(path, model.arch.vocabulary), unit="episode"):
+            if record.sampled:
+                packer.add([record], [record.tokens])
+                yield from packer.take_full()
+        yield from packer.take_all()
+
+    tally, log_weights, earned = metrics.Tally(), [], []
+    for records in packs():
+        pack = prefix_tree.pack(model, [e.tokens for e in records], [e.mask for e in records])
+        logp = decoder.token_logprobs(model, weights, model.place(pack), temperature or 1.0)
+        each = np.split(np.asarray(logp, np.float64), np.cumsum([e.sampled for e in records]))
+        for record, mine in zip(records, each, strict=False):
+            log_ratio = mine - record.logprobs[record.mask == 1]
+            tally.totals["episodes"] += 1
+            tally.totals["tokens"] += record.sampled
+            tally.mean("nll", -mine.sum(), record.sampled)
+            tally.mean("kl", np.sum(np.expm1(log_ratio) - log_ratio), record.sampled)  # k3
+            if record.reward is not None:
+                log_weights.append(log_ratio.sum())
+                earned.append(record.reward)
+    if not tally.totals["episodes"]:
+        raise UserError(f"{config.score} has no episode with sampled tokens")
+    if not temperature:
+        warn("these episodes are greedy, not sampled, so only their nll is measured")
+        return {name: tally.line()[name] for name in ("episodes", "tokens", "nll")}
+    estimate = metrics.off_policy(np.array(log_weights), np.array(earned)) if earned else {}
+    return tally.line() | estimate

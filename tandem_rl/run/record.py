@@ -1,0 +1,200 @@
+"""All that a run reads when it starts and writes as it goes, behind a few calls."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tandem_rl import user_code
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, say, warn
+from tandem_rl.data import problems
+from tandem_rl.episode import Episode, Group
+from tandem_rl.model import lora, pretrained
+from tandem_rl.model.chat import ChatFiles
+from tandem_rl.model.pretrained import Pretrained, Tensors
+from tandem_rl.rewards.conventions import check_signatures
+from tandem_rl.run import checkpoints, files, metrics
+from tandem_rl.run.charts import Charts
+from tandem_rl.run.folder import MARK, RunFolder
+from tandem_rl.run.metrics import Line, Tally
+from tandem_rl.run.report import Report
+
+
+class Run:
+    def __init__(self, config: Config) -> None:
+        """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
+        self.config, self._clock, self._report = config, time.monotonic(), None
+        self._finished = False
+        self.code = user_code.fingerprints(config)
+        self.problems, self.held_out = problems.training(config), problems.held_out(config)
+        if not config.max_steps and not self.held_out:
+            raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
+        for rows in filter(None, (self.problems, self.held_out)):
+            check_signatures(config.reward, rows.columns)
+        self.folder = RunFolder(config)
+        state = self.folder.state
+        self.step, self.updates, self._evaluated = (
+            state["step"],
+            state["updates"],
+            state["evaluated"],
+        )
+        self._exam = self.held_out and f"{self.held_out.fingerprint()} {config.pass_reward}"
+        same_name = self.folder.before.get("eval_dataset") == config.eval_dataset
+        if state.get("exam", self._exam if same_name else None) != self._exam:
+            self._evaluated = -1
+
+    def find_model(self) -> None:
+        pinned, model_id = self.folder.pinned, self.config.model_id
+        revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
+        self.source = Pretrained(model_id, revision)
+        self.chat = ChatFiles.read(self.source.folder)
+        self.folder.check_same_run(
+            {"dataset_sha256": self.problems and self.problems.fingerprint(), **self.code._asdict()}
+            | {
+                "model_crc32": files.checksum(*self.source.files()),
+                "revision": self.source.revision,
+            }
+        )
+
+    def starting_state(self) -> Iterator[tuple[str, str, np.ndarray]]:
+        """Yields (part, name, tensor). The reference model never comes from a checkpoint."""
+        c, arch = self.config, self.source.arch
+        if c.lora_rank or c.beta:
+            for name, tensor in self.source.tensors():
+                yield "reference", name, tensor.astype(np.float32)
+        if checkpoint := self.folder.checkpoint:
+            say(f"resuming from {checkpoint}")
+            shapes = lora.shapes(arch, c.lora_rank) if c.lora_rank else arch.shapes()
+            keys = {f"{part}/{name}": shapes[name] for name in shapes for part in checkpoints.PARTS}
+            for key, tensor in pretrained.read_tensors(checkpoint, keys):
+                part, name = key.split("/")
+                yield part, name, tensor
+        else:
+            fresh = (
+                lora.initial(arch, c.lora_rank, c.seed) if c.lora_rank else self.source.tensors()
+            )
+            for name, tensor in fresh:
+                yield "master", name, tensor.astype(np.float32)
+
+    def begin(self) -> None:
+        self.folder.begin()
+        self._report = Report(self.step, self.config.max_steps, self.config.pass_reward)
+        redone_from = self.step + bool(self.step) if self.folder.before else None
+        self._charts = Charts(self.folder.path, redone_from)
+
+    # What is due
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        c = self.config
+        due = self.step in (0, c.max_steps) or self._is_every(c.eval_every_n_steps)
+        return bool(self.held_out) and due and self._evaluated != self.step
+
+    @property
+    def has_work(self) -> bool:
+        return self.step < self.config.max_steps or self.evaluation_is_due
+
+    def _is_every(self, period: int) -> bool:
+        return period > 0 and self.step % period == 0
+
+    # Results
+
+    def add_step(self, tally: Tally, rate: float, played: list[tuple[Group, Any]]) -> Line:
+        """Takes each of the step's groups with its advantages."""
+        assert self._report
+        c, step, now = self.config, self.step + 1, time.monotonic()
+        seconds, self._clock, totals = now - self._clock, now, tally.totals
+        for group, advantages in played:
+            tally.add_group(group, step)
+            tally.mean("tied_groups", not any(np.any(each) for each in advantages))
+        for work in ("sampled", "trained"):
+            totals[f"tokens_{work}_per_second"] = totals[f"tokens_{work}"] / seconds
+        line: Line = {"step": step, "seconds": seconds, "learning_rate": rate}
+        line |= {"grad_norm": None, "logprob_gap": None, "updates": 0, "updates_skipped": 0}
+        line |= {"episodes_trained": 0, "tokens_computed": 0} | tally.line()
+        episodes = (group.log_lines(step, c.temperature, each) for group, each in played)
+        self.folder.append("episodes.jsonl", list(itertools.chain.from_iterable(episodes)))
+        self._write(line)
+        self.step, self.updates = step, self.updates + line["updates"]
+        if step in (1, c.max_steps) and not self.held_out:
+            self._report.sample(step - 1, played[0][0].episodes[0])
+        self._report.step(line, [group for group, _ in played])
+        return line
+
+    def add_evaluation(self, groups: Iterable[Group]) -> Line:
+        """The groups may still be on their way."""
+        assert self._report
+        c, started, shown = self.config, time.monotonic(), list[Episode]()
+        tally = metrics.Evaluation(c.max_prompt_length, c.pass_reward)
+        for group in groups:
+            tally.add(group)
+            shown = shown or group.episodes
+        result = tally.result() | {"seconds": time.monotonic() - started}
+        self._write(line := {"step": self.step} | {f"eval/{n}": x for n, x in result.items()})
+        self._evaluated = self.step
+        if self.step in (0, c.max_steps):
+            self._report.sample(self.step, shown[0])
+        self._report.evaluation(self.step, result)
+        return line
+
+    def _write(self, line: Line) -> None:
+        self.folder.append("metrics.jsonl", [json.dumps(line)])
+        self._charts.add(line)
+
+    # Weights. `fetch` gives the tensors of one part of the learner.
+
+    def save(self, fetch: Callable[[str], Tensors]) -> None:
+        tensors = ((f"{part}/{name}", x) for part in checkpoints.PARTS for name, x in fetch(part))
+        before, counts = self.folder.state, {"step": self.step, "updates": self.updates}
+        self.folder.save(tensors, **counts, evaluated=self._evaluated, exam=self._exam)
+        if self.folder.state is not before:
+            self._charts.draw()
+
+    def save_if_due(self, fetch: Callable[[str], Tensors]) -> None:
+        """One that cannot be written is tried again after every step, and training goes on."""
+        period = self.config.save_every_n_steps
+        if period and self.step // period > self.folder.state["step"] // period:
+            try:
+                self.save(fetch)
+            except OSError as error:
+                warn(f"step {self.step} is not saved, but the run goes on: {error}")
+
+    def finish(self, fetch: Callable[[str], Tensors]) -> None:
+        self.save(fetch)
+        self._finished = True
+        if self.config.max_steps:
+            self._export(fetch)
+
+    def leave(self, fetch: Callable[[str], Tensors] | None) -> None:
+        """Saves a run that ends early, unless an error has left the learner in mid-step."""
+        if not self._finished and self.folder.is_ours():
+            if fetch:
+                self.save(fetch)
+            say(f"stopped after step {self.folder.state['step']}; the same command resumes")
+
+    def _export(self, fetch: Callable[[str], Tensors]) -> None:
+        c, trained = self.config, fetch("master")
+        if c.lora_rank:
+            adapters = dict(trained)
+            with files.atomically(
+                self.folder.export_folder("adapter"), [*lora.WRITTEN, MARK]
+            ) as to:
+                lora.export(to, adapters, c.model_id, c.lora_rank, c.lora_scale)
+                (to / MARK).touch()
+            trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)
+        folder = self.folder.export_folder("model")
+        with files.atomically(folder, [*pretrained.WRITTEN, MARK]) as to:
+            self.source.export(to, trained, c.export_dtype)
+            (to / MARK).touch()
+        say(f"the trained model is in {folder}")
+        if (curves := self.folder.path / "curves.png").exists():
+            say(f"the learning curves are in {curves}")
+
+    def close(self) -> None:
+        if self._report:
+            self._report.close()
+        self.folder.close()

@@ -1,0 +1,100 @@
+"""The trainer's workers as one thing: it is given weights, and groups come back.
+
+This is what stands between the two halves of examples/one_page.py, its sampling and its learning.
+"""
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+import comms
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, say, warn
+from tandem_rl.episode import Group
+from tandem_rl.run.record import Run
+from tandem_rl.scheduling.dispatch import Dispatcher, Job
+from tandem_rl.scheduling.local_workers import LocalWorker
+from tandem_rl.scheduling.server import Server
+from tandem_rl.scheduling.weights import Publisher
+
+
+class StopRequested(BaseException):
+    """Raised in the trainer's thread after `stop`, at a place where it is safe to save."""
+
+
+class Fleet:
+    def __init__(self, config: Config) -> None:
+        """Listens at once, so that workers wait in the queue while the model loads."""
+        self._config, self._server = config, _listen(config)
+        self.address, self.stopping = self._server.address, False
+        self._local: list[LocalWorker] = []
+
+    def start_local_workers(self) -> None:
+        for index in range(self._config.local_workers):
+            self._local.append(LocalWorker(self._config, self.address, index))
+
+    def accept(self, run: Run, dtype: str, frozen: comms.Arrays) -> None:
+        chat, began = dataclasses.asdict(run.chat), run.folder.began
+        job = Job(
+            run.config, run.problems, run.held_out, run.code, run.source.config, chat, dtype, began
+        )
+        self.publisher = Publisher(frozen)
+        self.dispatcher = Dispatcher(self._server, self.publisher, job, run.step)
+        self._server.start(self.dispatcher.hear)
+
+    def stop(self) -> None:
+        """From any thread, or a signal handler."""
+        self.stopping = True
+
+    def check_stop(self) -> None:
+        if self.stopping:
+            raise StopRequested
+
+    def wait_for(self, ticket: int) -> Group:
+        started, patience = time.monotonic(), 20
+        self.check_stop()
+        while not (group := self.dispatcher.take(ticket, timeout=0.1)):
+            self.check_stop()
+            connected = self.dispatcher.connected()
+            for index, worker in enumerate(self._local):
+                worker.check(index in connected, self.dispatcher.delivered[index])
+            if time.monotonic() - started > patience:
+                what = f"ticket {ticket}" if ticket >= 0 else "its held-out problems"
+                who = f"a worker to {f'take {what}' if connected else f'connect to {self.address}'}"
+                if holders := self.dispatcher.holders(ticket):
+                    who = f"worker {holders[0]} to finish {what}"
+                say(f"waiting for {who} ({patience} s so far)")
+                patience += min(patience, 300)
+        return group
+
+    def close(self, *farewell: comms.Done | comms.Refused) -> None:
+        """Without a farewell, remote workers wait for the trainer to come back."""
+        with contextlib.ExitStack() as later:
+            while self._local:
+                later.callback(self._local.pop().stop, patience=2 if farewell else 0)
+            self._server.close(*farewell)
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if isinstance(error, UserError):
+            self.close(comms.Refused(f"the run failed: {error}".splitlines()[0]))
+        self.close()
+
+
+def _listen(config: Config) -> Server:
+    address = config.listen or Config.trainer
+    try:
+        server = Server(address, config.heartbeat_timeout_secs, warn)
+    except comms.RefusedError as error:
+        raise UserError(str(error)) from None
+    except OSError as error:
+        if config.listen:
+            raise UserError(f"cannot listen on {address} ({error}); change --listen") from None
+        server = Server("127.0.0.1:0", config.heartbeat_timeout_secs, warn)
+        if not config.local_workers:
+            warn(f"{address} is taken, so workers need --trainer {server.address}")
+    say(f"listening for workers on {server.address}")
+    return server

@@ -1,0 +1,83 @@
+"""A worker's side of joining a run: one connection after another, with pauses that grow."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import comms
+from tandem_rl import user_code
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, described, say, warn
+from tandem_rl.scheduling.local_workers import is_local
+
+REFUSALS = 3  # in a row, since a flipped bit in the handshake looks like a wrong secret
+LONGEST_PAUSE = 30.0
+
+
+class Joiner:
+    def __init__(self, own: Config) -> None:
+        code = user_code.fingerprints(own)  # of what is loaded now, even if the files change later
+        about = {"host": socket.gethostname(), "imports": code.imports, "local": is_local()}
+        about |= {"source": user_code.own_source(), "says_ready": True}
+        self._hello = vars(comms.Hello(2 * own.decode_slots, code.code, own.worker_index, about))
+        self._own = own
+        self._client: comms.Client | None = None
+        self.stopping, self.has_tried = threading.Event(), threading.Event()
+
+    def work(self, serve: Callable[[comms.Client, comms.Welcome], None]) -> None:
+        """Calls `serve` for each connection, until it returns or `stop` is called."""
+        pause = 0.0
+        while client := self._connect(pause):
+            self._client, last_words = client, []
+            self.has_tried.set()
+            try:
+                if client.welcome["kind"] != "done" and not self.stopping.is_set():
+                    serve(client, comms.named(comms.Message(client.welcome)))
+                return
+            except (comms.RefusedError, comms.ProtocolError) as error:
+                raise UserError(f"{self._own.trainer}: {error}") from None
+            except OSError as error:
+                if not self.stopping.is_set():
+                    say(
+                        f"worker {client.welcome['index']} lost the trainer ({error}); reconnecting"
+                    )
+            except Exception as error:  # such as running out of device memory
+                warn(f"worker {client.welcome['index']} stops: {error}")
+                last_words = [comms.Crashed(described(error))]
+                raise
+            finally:
+                client.close(*last_words)
+            # A link that breaks before the weights are through is tried ever less often.
+            pause = 0 if client.has_weights else min(2 * pause + 0.25, LONGEST_PAUSE)
+
+    def stop(self) -> None:
+        self.stopping.set()
+        if self._client:
+            self._client.close()
+
+    def _connect(self, pause: float) -> comms.Client | None:
+        address, started = self._own.trainer, time.monotonic() + pause
+        patience, refusals = 0, 0
+        while not self.stopping.wait(pause):
+            try:
+                # A local worker's bytes cross no wire, so it saves the time of checking them.
+                return comms.Client(address, self._hello, checked=not is_local())
+            except (comms.RefusedError, comms.ProtocolError) as error:
+                if (refusals := refusals + 1) == REFUSALS:
+                    raise UserError(f"{address}: {error}") from None
+            except OSError as error:
+                self.has_tried.set()
+                refusals, waited = 0, time.monotonic() - started
+                if waited > self._own.connect_timeout_secs:
+                    raise UserError(
+                        f"no trainer answered at {address} in {waited:.0f} s ({error}); "
+                        "check --trainer, and the trainer's --listen"
+                    ) from None
+                # A trainer that is still loading its model listens, but does not answer yet.
+                loading = isinstance(error, TimeoutError) and waited < 20
+                if waited >= patience and not loading:
+                    say(f"waiting for the trainer at {address} ({error})")
+                    patience += 60
+            pause = min(1.5 * pause + 0.05, 1)
+        return None

@@ -1,0 +1,85 @@
+"""Which weights each worker is sent: the changes if it has the version before, or else all.
+
+Publishing only records a version. Everything slow happens on the workers' writing threads, a
+tensor at a time, while the trainer goes on and the tensor before is on the wire.
+"""
+
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from comms import Arrays, Tensor, Weights
+
+
+def whole(name: str, tensor: np.ndarray) -> Tensor:
+    return Tensor(name, {"values": tensor})
+
+
+def difference(name: str, old: np.ndarray, new: np.ndarray) -> Tensor:
+    """The values that changed and the gaps between them, or the whole tensor if that is smaller."""
+    break_even = new.itemsize / (new.itemsize + 1)
+    # As integers, NaN equals itself and -0.0 differs from 0.0.
+    before, after = (np.ravel(x).view(f"u{x.itemsize}") for x in (old, new))
+    if np.mean(before[::1009] != after[::1009]) < break_even or new.size < 2**16:  # a cheap look
+        changed = before != after
+        changed[::255] = True  # so that every gap fits in a byte
+        if len(at := np.flatnonzero(changed)) < break_even * new.size:
+            arrays = {"gaps": np.diff(at, prepend=0).astype(np.uint8), "values": np.ravel(new)[at]}
+            return Tensor(name, arrays, zlib.crc32(after.data))
+    return whole(name, new)
+
+
+class _Version:
+    def __init__(self, number: int, tensors: Arrays, before: Arrays) -> None:
+        self.number, self.tensors, self._before = number, tensors, dict(before)
+        self._changes: dict[str, Tensor] = {}
+        self._lock = threading.Lock()
+
+    def change(self, name: str) -> Tensor:
+        """Worked out once, by the first thread that needs it."""
+        with self._lock:
+            if name not in self._changes:
+                self._changes[name] = difference(name, self._before.pop(name), self.tensors[name])
+            return self._changes[name]
+
+
+class Publisher:
+    def __init__(self, frozen: Arrays) -> None:
+        """`frozen` is what is not trained, which each worker is sent once."""
+        self._frozen, self._latest = frozen, _Version(-1, {}, {})
+        self._lock, self._bytes, self._seconds = threading.Lock(), 0, 0.0
+
+    def publish(self, number: int, tensors: Arrays) -> None:
+        """The arrays must never change."""
+        if number != self._latest.number:
+            self._latest = _Version(number, tensors, self._latest.tensors)
+
+    def take_sent(self) -> tuple[int, float]:
+        """The bytes of weights sent since the last call, and the seconds taken, over all peers."""
+        with self._lock:
+            sent, self._bytes, self._seconds = (self._bytes, self._seconds), 0, 0.0
+        return sent
+
+    def catch_up(self, has: list[int]) -> Iterator[Tensor | Weights]:
+        """What a worker lacks, decided when its turn comes, so that a slow one skips versions.
+
+        `has` holds the version that this worker was last sent, if any, and is kept up to date.
+        """
+        latest = self._latest
+        if latest.number < 0 or has == [latest.number]:
+            return
+        tensors, is_next = (
+            latest.tensors if has else self._frozen | latest.tensors,
+            has == [latest.number - 1],
+        )
+        has[:] = [latest.number]
+        for name, tensor in tensors.items():
+            started = time.monotonic()
+            yield (message := latest.change(name) if is_next else whole(name, tensor))
+            with self._lock:
+                self._bytes += sum(array.nbytes for array in message.arrays.values())
+                self._seconds += time.monotonic() - started
+        yield Weights(latest.number, {})
