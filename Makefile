@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-slow test-peers
+.PHONY: demo test lint test-slow test-peers test-compile
 
 demo: $(VENV)/with-plots
 	$(BIN)/python trainer_worker.py --recipe demo $(FLAGS)
@@ -21,6 +21,11 @@ test-slow: $(VENV)/with-dev $(VENV)/with-ray
 
 test-peers: $(VENV)/with-dev $(VENV)/with-plots $(VENV)/with-peers
 	$(BIN)/pytest -n 2 --dist worksteal -q -m peers
+
+# JAX's CUDA plug-in complains wherever there is no GPU, so it gets an environment of its own.
+test-compile:
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-cuda
+	$(VENV)-cuda/bin/pytest -n 2 --dist worksteal -q -m compile tests/test_compiled.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

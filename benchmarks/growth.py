@@ -1,9 +1,8 @@
 """How cost grows with the job, on random weights of SmolLM2-135M's shape.
 
-python benchmarks/growth.py [sizes] [long_episode] [slow_tool]
+python benchmarks/growth.py [sizes] [long_episode] [slow_tool] [compilations]
 """
 
-import json
 import os
 import resource
 import sys
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import synthetic
-from watch import REWARDS, random_prompts, steady, watch
+from watch import REWARDS, random_prompts, steady, watch, write_rows
 
 from tandem_rl.tasks import Task
 
@@ -54,24 +53,41 @@ def long_episode(base: dict[str, Any], cache: str) -> None:
     from tandem_rl.model import devices, pretrained
     from tandem_rl.run import metrics
 
-    devices.prepare(settings := config.Config())
+    devices.prepare()
     source = pretrained.Pretrained(str(base["model_id"]))
-    learner = trainer_worker.Learner(settings, devices.mesh_for(settings))
-    learner.build(json.dumps(source.config), 0)
+    learner = trainer_worker.Learner(config.Config(), source.config, 0)
     for name, tensor in source.tensors():
         learner.load("master", name, tensor.astype(np.float32))
     record, started = episode.Episode(), time.monotonic()
     record.append([1] * 64)
     record.append(np.random.default_rng(0).integers(0, 49152, 8128).tolist(), [-10.0] * 8128)
-    learner.update(
-        trainer_worker.sum_gradient(learner, [[(record, 1.0)]], metrics.Tally()), 1e-6, True
-    )
+    batch = trainer_worker.MiniBatch(learner, metrics.Tally())
+    batch.add([trainer_worker.Example(record, 1.0)])
+    learner.update(batch.finish(), 1e-6, True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"one 8,192-token episode: {time.monotonic() - started:.0f} s, {peak:.1f} GB")
 
 
+def compilations(base: dict[str, Any], cache: str) -> None:
+    """A tiny model, prompts of 40 to 400 tokens, and replies that end anywhere up to 256."""
+    folder, rng = Path(cache).parent, np.random.default_rng(0)
+    model = synthetic.write(folder / "tiny", eos_token_id=[255, 256, 257])
+    rows = ({"prompt": rng.bytes(rng.integers(10, 190)).hex()} for _ in range(400))
+    flags = {"model_id": model, "dataset": write_rows(folder / "varied.jsonl", rows)}
+    flags |= {"batch_size": 4, "max_response_length": 256, "max_steps": 100}
+    counts: dict[int, int] = {}
+
+    def count(lines: list) -> bool:
+        counts[len(lines)] = len(list(Path(f"{cache}-varied").glob("*-cache")))
+        return False
+
+    watch("trainer_worker.py", base | flags, count, f"{cache}-varied")
+    for step in (10, 25, 50, 75, 100):
+        print(f"by step {step}: {counts[max(n for n in counts if n <= step)]} programs compiled")
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (sizes, slow_tool, long_episode)}
+    parts = {part.__name__: part for part in (sizes, slow_tool, long_episode, compilations)}
     with tempfile.TemporaryDirectory() as scratch:
         base = {"model_id": synthetic.write(Path(scratch, "model"), "SmolLM2-135M")}
         base |= {"dataset": random_prompts(Path(scratch)), "reward": f"{REWARDS}:checksum_of_ids"}

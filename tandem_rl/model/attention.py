@@ -79,7 +79,9 @@ def over_slots(model: Model, q: Array, k: Array, v: Array, lengths: Array) -> Ar
         length = k[0, 0].size // dim
         if not model.cudnn:
             mask = jnp.arange(length) < lengths[:, None, None]
-            return _plain(q.reshape(slots, kv_heads, -1, dim), k, v, mask, model.length_last).reshape(q.shape)
+            return _plain(
+                q.reshape(slots, kv_heads, -1, dim), k, v, mask, model.length_last
+            ).reshape(q.shape)
         # Each key-value head poses as a sequence, so that cuDNN reads the cache where it lies.
         return jax.nn.dot_product_attention(
             q.reshape(slots * kv_heads, 1, -1, dim),

@@ -185,7 +185,7 @@ def token_logprobs(model: Model, weights: Weights, pack: Pack, temperature: floa
     def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
         return attention.over_tree(model, q, k, v, sees)
 
-    overlong = len(tokens) > max(model.pack_tokens, 2048)
+    overlong = len(tokens) > max(model.pack_tokens, model.sizes.longest_kept)
     x = forward(model, weights, tokens, positions, attend, recompute=overlong)
     wanted = pack.sources, pack.targets, pack.predictions
     return _predict(model, head_weights(weights), x, wanted, temperature)

@@ -89,6 +89,10 @@ def mesh_for(config: Config, worker_index: int | None = None) -> Mesh:
     return Mesh(np.array(chosen), (AXIS,))
 
 
+def first() -> Mesh:
+    return Mesh(np.array(jax.devices()[:1]), (AXIS,))
+
+
 def shared_memory(config: Config, index: int) -> dict[str, str]:
     """The environment of a local worker. On a card of the trainer's, it gets only a quarter."""
     found = _found(config)

@@ -184,7 +184,9 @@ def prefill(
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def first_tokens(model: Model, rules: Rules, head: Weights, x: Array, at: Array, orders: Orders) -> Sampled:
+def first_tokens(
+    model: Model, rules: Rules, head: Weights, x: Array, at: Array, orders: Orders
+) -> Sampled:
     """The token after each of the hidden states x[at]."""
     logits = model.constrain(decoder.logits(model, head, x[at]))
     first = draw(rules, logits, orders.temperature, orders.noise[0])

@@ -32,6 +32,7 @@ class Sizes(NamedTuple):
     block: int  # queries that share a list of keys
     unit: int  # a pass has a multiple of this many tokens on each device
     pack_tokens: int  # in a full pass, for each device
+    longest_kept: int  # a pass longer than this and pack_tokens recomputes its activations
     scores: int  # attention scores computed at once; more are done in pieces
     logits: int  # likewise
     slot_unit: int  # the cache has a multiple of this many slots ...
@@ -41,8 +42,8 @@ class Sizes(NamedTuple):
 
 
 # A CPU pays for every padded token. An accelerator pays for every call and every compilation.
-CPU = Sizes(64, 128, 1024, 2**23, 2**26, 8, 64, 1024, 8)
-ACCELERATOR = Sizes(512, 512, 2048, 2**28, 2**29, 32, 1024, 8192, 16)
+CPU = Sizes(64, 128, 1024, 2048, 2**23, 2**26, 8, 64, 1024, 8)
+ACCELERATOR = Sizes(512, 512, 2048, 2048, 2**28, 2**29, 32, 1024, 8192, 16)
 
 
 @dataclass(frozen=True)

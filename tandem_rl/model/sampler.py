@@ -311,7 +311,10 @@ class Sampler:
             [pad(slots, FIRST_TOKENS, fill=cache.NOWHERE), pad(tips, FIRST_TOKENS)]
             + [pad([r.length - 1 for r in requests], FIRST_TOKENS)]
         )
-        head, orders = decoder.head_weights(sequences[0].weights), self._orders(columns, positions, 1)
+        head, orders = (
+            decoder.head_weights(sequences[0].weights),
+            self._orders(columns, positions, 1),
+        )
         first = generation.first_tokens(self.model, self.rules, head, x, at, orders)
         self._cursor = generation.point(self.model, self._cursor, slots, first, positions)
         self._unread.append((columns, first))

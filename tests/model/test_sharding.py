@@ -1,18 +1,31 @@
 """Several devices and several trainer processes give the single-device result."""
 
+import json
+import re
+import shutil
 import signal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DIGITS, assert_each_ticket_once, exported, free_address, steps
+from helpers import (
+    DIGITS,
+    PLUGINS,
+    SUMS,
+    assert_each_ticket_once,
+    exported,
+    free_address,
+    lines,
+    load,
+    steps,
+)
 from safetensors.numpy import load_file
-from test_learner import GROUPS, make_learner
 
 import trainer_worker
-from tandem_rl.model import decoder as model
-from tandem_rl.model import prefix_tree, sampler
+from tandem_rl.config import Config
+from tandem_rl.model import generation, placement, prefix_tree
+from tandem_rl.model.cache import empty
 
 UNEVEN = "--batch_size 3 --num_generations 5 --max_staleness 0 --adam_eps 1e-4 --beta 0.1".split()
 WORKER = "--reward", DIGITS, "--trainer"
@@ -95,38 +108,46 @@ def test_local_workers_get_their_devices_and_the_runs_options(train, tmp_path):
     assert max(line["logprob_gap"] for line in steps(tmp_path / "run")) < 0.02
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_bfloat16_train_and_decode_steps_lower_for_accelerators(tiny, platform):
-    learner = make_learner(tiny, dtype="bfloat16")
-    decoder, parts = learner.model, learner.parts
-    pack = prefix_tree.pack([e.tokens for e, _ in GROUPS[0]], [e.mask for e, _ in GROUPS[0]])
+@pytest.mark.parametrize("devices", [2, 4])  # the model has two key-value heads
+def test_a_sharded_worker_records_the_same_episodes_as_one_device(start, tiny, tmp_path, devices):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(20))}))
+    options = f"--evaluate --model_id {model} --dataset {SUMS} --task {PLUGINS}:Chatty"
+    options = [*options.split(), "--num_generations=3", "--max_response_length=120"]
+    one = start("rollout_worker.py", *options, "--output_dir=one")
+    many = start(
+        "rollout_worker.py", *options, "--output_dir=many", f"--mesh_fsdp={devices}", devices=4
+    )
+    one.ends()
+    assert f"cpu:{devices - 1}" in many.ends()
+    ours, theirs = (lines(tmp_path / name / "episodes.jsonl") for name in ("many", "one"))
+    assert max(len(e["messages"]) for e in ours) == 6
+    for episode, expected in zip(ours, theirs, strict=True):
+        assert episode["tokens"] == expected["tokens"]
+        np.testing.assert_allclose(episode["logprobs"], expected["logprobs"], atol=1e-4)
 
-    def train(policy, master, pack):
-        def loss(weights):
-            logp = model.token_logprobs(decoder, weights, pack, 1.0)[0]
-            return trainer_worker.loss(learner.objective, logp, *[jnp.ones_like(logp)] * 5)[0]
 
-        gradient = jax.tree.map(jnp.float32, jax.grad(loss)(policy))
-        adamw = trainer_worker._adamw
-        return [
-            adamw((0.9, 0.99, 1e-8, 0), w, gradient[n], w, w, (1, 1e-6, 0))
-            for n, w in master.items()
-        ]
+def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(tiny):
+    class OnTpu(placement.Model):
+        on_cpu = False
 
-    def decode(policy, batch, cache, dice):
-        x = model.forward(decoder, policy, batch, cache)
-        return sampler._draw(
-            decoder, 0, 1, model.head_weights(policy), x, jnp.arange(8), dice
-        ), cache
+    _, model, weights = load(tiny, dtype="bfloat16")
+    model = OnTpu(**vars(model) | {"sizes": placement.ACCELERATOR})
+    pack = prefix_tree.pack(model, [np.arange(9, dtype=np.int32)], [np.arange(9) > 3])
+    ones, slots = np.ones(len(pack.predictions), np.float32), jnp.ones(32, jnp.int32)
 
-    cache = [(jnp.zeros((64, 2, 16), jnp.bfloat16),) * 2] * 2
-    tree = prefix_tree.prefix_tree([np.int32([1, 2])])
-    batch = prefix_tree.lay_out(tree, np.arange(2), np.arange(2), 8, sampler.DECODE_BLOCK)
-    for step, inputs in (
-        (train, (parts["master"], pack)),
-        (decode, (batch, cache, np.ones((8, 259), "f"))),
-    ):
-        lowered = jax.export.export(jax.jit(step), platforms=[platform])(parts["policy"], *inputs)
-        assert lowered.platforms == (platform,)
-        assert "bf16" in lowered.mlir_module()
-        assert {str(out.dtype) for out in lowered.out_avals[:2]} <= {"float32", "int32"}
+    def train(weights):
+        tokens = trainer_worker.Tokens(ones.astype(np.int32), ones, ones, ones)
+        return trainer_worker.pack_gradient(model, Config(), weights, {}, pack, tokens)
+
+    def decode(weights):
+        noise = generation.gumbel_noise(model, 16, jnp.zeros((32, 2), jnp.uint32), slots)
+        state = [empty(model, 32, 1024)] * 2, generation.Cursor(slots, slots)
+        orders = generation.Orders(noise, jnp.ones(32), slots)
+        return generation.decode(model, generation.Rules((2,)), weights, *state, orders)
+
+    for step in (train, decode):
+        text = jax.export.export(jax.jit(step), platforms=["tpu"])(weights).mlir_module()
+        products = re.findall(r"dot_general.* : \((.*?)\) ->", text)
+        assert len(products) > 7
+        assert all(operands.count("bf16") == 2 for operands in products)

@@ -7,14 +7,11 @@ from importlib.resources import files
 import numpy as np
 import pytest
 import synthetic
-from helpers import PLUGINS, SMOL, lines, make_episode, slow_logprobs, steps
+from helpers import PLUGINS, SMOL, lines, load, make_episode, slow_logprobs, steps
 from safetensors.numpy import load_file
 
-import rollout_worker
 from tandem_rl import user_code
-from tandem_rl.config import Config
-from tandem_rl.model import decoder as model
-from tandem_rl.model import prefix_tree
+from tandem_rl.model import decoder, prefix_tree
 from tandem_rl.model.chat import Chat, ChatFiles
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.tasks import tools
@@ -31,15 +28,15 @@ def peers():
     from transformers import AutoModelForCausalLM as Reference
 
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 64, "rope_theta": 500.0}
 ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Buy <think> tea"}]
 
 
 def ours(folder, episode):
-    _, decoder, weights = rollout_worker.load(Config(str(folder)))
-    pack = prefix_tree.pack([episode.tokens], [episode.mask])
-    return model.token_logprobs(decoder, weights, pack, 1.0)[0][: episode.sampled]
+    _, model, weights = load(folder, "tokens")
+    pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+    return decoder.token_logprobs(model, weights, pack, 1.0)[: episode.sampled]
 
 
 def theirs(reference, episode):

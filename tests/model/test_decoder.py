@@ -1,0 +1,122 @@
+"""The prefix tree and the decoder, against the textbook decoder."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import synthetic
+from helpers import lines_run, load, make_episode, slow_logprobs
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem_rl.model import attention, decoder, devices, families, placement, prefix_tree
+
+MODEL = decoder.build(families.read(synthetic.SHAPES["tiny"]), devices.first(), "tokens")
+
+
+def sized(model, **sizes):
+    return dataclasses.replace(model, sizes=model.sizes._replace(**sizes))
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=8))
+def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors(sequences):
+    tree = prefix_tree.build([np.int32(s) for s in sequences])
+    assert len(tree.tokens) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
+    layout = prefix_tree.lay_out(sized(MODEL, block=4, unit=4), tree, np.arange(len(tree.tokens)))
+    for sequence, path in zip(sequences, tree.paths, strict=True):
+        assert layout.tokens[path].tolist() == sequence
+        for i, node in enumerate(path):
+            keys, first, last = (a[node // 4] for a in layout.sees)
+            assert keys[(first <= node) & (node < last)].tolist() == path[: i + 1].tolist()
+            assert layout.positions[node] == i
+
+
+def packed(model, prompt, reply, count):
+    episodes = [make_episode([1] * prompt, [i] * reply) for i in range(2, 2 + count)]
+    return prefix_tree.pack(model, [e.tokens for e in episodes], [e.mask for e in episodes])
+
+
+def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
+    assert len({str(jax.tree.map(np.shape, packed(MODEL, n, 4, 4))) for n in (17, 18, 19)}) == 1
+    assert len({prefix_tree.bucket(n, 64) for n in range(1, 40000)}) < 21
+    assert len({packed(MODEL, 100, 128, count).layout.sees.keys.shape[1] for count in (8, 80)}) == 1
+
+
+def test_on_an_accelerator_every_key_length_is_a_multiple_of_128():
+    model = dataclasses.replace(MODEL, sizes=placement.ACCELERATOR)
+    assert not any(
+        packed(model, n, 9, 3).layout.sees.keys.shape[1] % 128 for n in range(1, 5000, 61)
+    )
+
+
+def deal(groups, budget, most=None):
+    packer = prefix_tree.Packer(budget, most)
+    for group in groups:
+        packer.add(group, group)
+    return list(map(len, packer.take_all()))
+
+
+def test_a_long_prompt_is_shared_even_beyond_the_budget():
+    group = [np.int32([1] * 500 + [i] * 10) for i in range(2, 10)]
+    assert (deal([group], 100), deal([group], 100, most=3)) == ([8], [3, 3, 2])
+    assert deal([[np.int32([i] * 40)] for i in range(9)], 130) == [3, 3, 3]
+
+
+def test_packing_many_tiny_groups_is_linear():
+    few, many = (lines_run(deal, [[np.int32([i, 1])] for i in range(n)], 9999) for n in (200, 800))
+    assert many < 4.4 * few
+
+
+@pytest.fixture
+def pretend_cudnn(monkeypatch):
+    """The GPU's layouts and calls, with XLA's attention in the place of cuDNN's."""
+    real = jax.nn.dot_product_attention
+
+    def stand_in(*args, implementation, **options):
+        assert implementation == "cudnn"
+        return real(*args, **options)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+
+
+class OnGpu(placement.Model):
+    on_cpu = False
+
+
+@pytest.mark.parametrize("path", ["usual", "in pieces", "gpu"])
+def test_logprobs_and_gradients_match_the_textbook(tmp_path, path, pretend_cudnn):
+    family = {"model_type": "qwen2", "tie_word_embeddings": False} if path == "in pieces" else {}
+    source, model, weights = load(synthetic.write(tmp_path, **family), "tokens")
+    if path == "in pieces":  # as long episodes are
+        model = sized(model, pack_tokens=64, longest_kept=64, scores=1, logits=64 * 264)
+    if path == "gpu":
+        model = OnGpu(**vars(model) | {"sizes": placement.ACCELERATOR, "cudnn": True})
+    ids = np.random.default_rng(0).integers(0, 264, (4, 70)).tolist()
+    episodes = [
+        make_episode(ids[0], ids[1][:30], ids[2][:9], ids[3][:31]),
+        make_episode(ids[0], ids[1][:10] + ids[2][:60]),
+    ]
+    episodes.append(episodes[0])
+    pack = prefix_tree.pack(model, [e.tokens for e in episodes], [e.mask for e in episodes])
+
+    def slow(w):
+        return jnp.concatenate([slow_logprobs(source.arch, w, e, 0.7, jnp) for e in episodes])
+
+    slope = np.float32(np.cos(np.arange(192)))
+    logp, pull_back = jax.vjp(lambda w: decoder.token_logprobs(model, w, pack, 0.7)[:192], weights)
+    both = jax.jit(lambda w: (slow(w), jax.grad(lambda w: slow(w) @ slope)(w)))
+    expected, gradient = both(weights)
+    np.testing.assert_allclose(logp, expected, atol=1e-4)
+    for name, found in pull_back(slope)[0].items():
+        tolerance = 2e-4 * abs(gradient[name]).max() + 1e-5
+        np.testing.assert_allclose(found, gradient[name], atol=tolerance)
+
+
+@pytest.mark.parametrize("split", ["tokens", "heads"])
+def test_the_start_up_check_accepts_a_right_kernel_and_no_other(split, pretend_cudnn, monkeypatch):
+    model = OnGpu(**vars(MODEL) | {"sizes": placement.ACCELERATOR, "split": split})
+    assert attention.cudnn_agrees(model)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **_: q * v.sum() * jnp.nan)
+    assert not attention.cudnn_agrees(dataclasses.replace(model, lora_scale=1))  # compiled anew

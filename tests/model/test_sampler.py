@@ -1,0 +1,149 @@
+"""The sampler, against the textbook decoder."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import synthetic
+from helpers import END, PLUGINS, assert_true_logprobs, load, make_player, play, slow_logits, ticket
+
+from tandem_rl.model import generation, sampler
+
+
+def tokens_of(groups):
+    return [episode.tokens.tolist() for group in groups for episode in group]
+
+
+@pytest.mark.parametrize("head_dim", [4, 16])
+def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(tmp_path, monkeypatch, head_dim):
+    monkeypatch.setattr(sampler, "TINY_CACHE_BYTES", 0)
+    folder = synthetic.write(tmp_path, head_dim=head_dim, eos_token_id=[END, 1])
+    player, weights = make_player(folder, max_response_length=150, decode_slots=5)
+    orders = [ticket(n, 4, 0.9, prompt="ab"[n % 2] * (9 + n)) for n in range(3)]
+    groups = play(player, weights, *orders)
+    assert {e.status for group in groups for e in group} == {"finished", "truncated"}
+    for group in groups:
+        assert_true_logprobs(player, weights, group, 0.9)
+
+
+def test_entropy_is_that_of_each_distribution_drawn_from(tiny):
+    player, weights = make_player(tiny, max_response_length=11)
+    (episode,) = play(player, weights, ticket(temperature=0.7))[0]
+    z = slow_logits(player.sampler.model.arch, jax.device_get(weights), episode.tokens) / 0.7
+    p = jax.nn.softmax(z[np.flatnonzero(episode.mask) - 1])
+    assert episode.entropy == pytest.approx(-(p * np.log(p)).sum(), rel=1e-4)
+
+
+def test_two_versions_in_flight_share_no_cache(tiny):
+    player, old = make_player(tiny, max_response_length=5)
+    versions = [old, {name: weight * 1.1 for name, weight in old.items()}]
+    engine, prompt = player.sampler, np.arange(20)
+    engine.reply(lender := engine.open(old, [0], 1), prompt, 5).result(60)
+    assert lender.cached > 20
+    sequences = [engine.open(weights, [1], 1) for weights in versions]
+    for weights, future in zip(
+        versions, [engine.reply(s, prompt, 5) for s in sequences], strict=True
+    ):
+        tokens, logprobs, _ = future.result(60)
+        z = slow_logits(engine.model.arch, jax.device_get(weights), [*prompt, *tokens])[19:-1]
+        np.testing.assert_allclose(logprobs, jax.nn.log_softmax(z)[np.arange(5), tokens], atol=1e-4)
+
+
+@pytest.fixture
+def prefilled(monkeypatch):
+    """How many tokens each prefill computed."""
+    counts, lay_out = [], generation.prefix_tree.lay_out
+
+    def counting(model, tree, queries):
+        counts.append(len(queries))
+        return lay_out(model, tree, queries)
+
+    monkeypatch.setattr(generation.prefix_tree, "lay_out", counting)
+    monkeypatch.setattr(sampler, "GATHER_SECS", 5)
+    return counts
+
+
+def test_a_prompt_is_computed_once_and_a_later_turn_adds_only_what_is_new(tiny, prefilled):
+    player, weights = make_player(tiny, task=f"{PLUGINS}:Chatty", max_response_length=500)
+    player.chat.files.end_tokens.extend(range(128))
+    player.sampler.rules = generation.Rules((END, *range(128)))
+    (group,) = play(player, weights, ticket(episodes=8))
+    told = sum(len(e.tokens) - e.prompt_length - e.sampled for e in group)
+    assert prefilled[0] == group[0].prompt_length
+    assert 0 < sum(prefilled[1:]) <= told + 2 * 8  # and each reply's end token
+
+
+def test_the_host_reads_once_for_many_tokens_and_only_when_more_work_is_queued(tiny, monkeypatch):
+    _, model, weights = load(tiny)
+    events, decode, read = [], generation.decode, jax.device_get
+    monkeypatch.setattr(generation, "decode", lambda *x: events.append("decode") or decode(*x))
+    monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or read(x))
+    engine = sampler.Sampler(model, generation.Rules(()))
+    engine.generate(weights, [[1, 2]] * 3, [0], limit=1 + 5 * model.sizes.tokens_a_read)
+    engine.close()
+    assert events == "decode decode read read decode read decode read decode read read".split()
+
+
+def test_samples_depend_on_the_ticket_and_not_on_the_batch_or_the_memory(tiny, prefilled):
+    player, weights = make_player(tiny, max_response_length=100)
+    together = play(player, weights, ticket(0, 4), ticket(1, 4))
+    assert tokens_of(play(player, weights, ticket(1, 4))) == tokens_of(together[1:])
+    assert len({tuple(tokens) for tokens in tokens_of(together)}) == 8
+    prefilled.clear()
+    player.sampler.capacity = 4 * 64  # four may start, and only one can finish at a time
+    assert tokens_of(play(player, weights, ticket(0, 4), ticket(1, 4))) == tokens_of(together)
+    assert player.sampler._cache.slots * player.sampler._cache.length <= 4 * 64
+    assert len(prefilled) > 2
+
+
+def test_an_episode_that_can_never_fit_names_the_flag(tiny):
+    player, weights = make_player(tiny, max_response_length=1000)
+    player.sampler.capacity = 512
+    assert "Lower --max_response_length" in play(player, weights, ticket())[0]
+
+
+def test_an_error_on_the_device_reaches_everyone_who_asks(tiny, monkeypatch):
+    player, weights = make_player(tiny)
+    monkeypatch.setattr(generation, "decode", lambda *x: 1 / 0)
+    for _ in range(2):
+        assert "the sampler failed: division" in play(player, weights, ticket(episodes=2))[0]
+
+
+@pytest.mark.parametrize(
+    "top_k, top_p, temperature", [(0, 1, 0.7), (3, 1, 1), (0, 0.3, 1), (0, 1, 0)]
+)
+def test_draws_follow_the_distribution(tmp_path, top_k, top_p, temperature):
+    _, model, _ = load(synthetic.write(tmp_path, vocab_size=600))
+    logits, count = np.random.default_rng(0).normal(size=600).astype(np.float32), 20000
+    z = np.float64(logits) / (temperature or 1e-6)
+    p = np.exp(z - z.max()) / np.exp(z - z.max()).sum()
+    order = np.argsort(-p)
+    p[order[top_k or np.searchsorted(np.cumsum(p[order]), top_p - 1e-12) + 1 :]] = 0
+    p /= p.sum()
+    keys = np.arange(400, dtype=np.uint32).reshape(200, 2)  # 200 episodes, at 100 positions
+    noise = generation.gumbel_noise(model, 100, keys, np.zeros(200, np.int32)).reshape(count, -1)
+    rules, heat = generation.Rules((), top_k, top_p), np.full(count, temperature, np.float32)
+    drawn = jax.jit(generation.draw, static_argnums=0)(
+        rules, np.tile(logits, (count, 1)), heat, noise
+    )
+    seen = np.bincount(drawn.tokens, minlength=600)
+    assert (abs(seen - count * p) <= 5 * np.sqrt(count * p) + 1e-6).all()
+    assert abs(seen[:256].sum() - count * p[:256].sum()) < 300
+    if temperature:
+        np.testing.assert_allclose(drawn.logprobs, np.log(p[drawn.tokens]), atol=1e-4)
+
+
+def test_every_end_token_stops_and_sampling_defaults_are_ignored(tmp_path):
+    synthetic.write(tmp_path, pad_token_id=END)
+    defaults = {"eos_token_id": list(range(80)), "top_k": 1, "repetition_penalty": 9}
+    (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
+    player, weights = make_player(tmp_path, max_response_length=3)
+    (group,) = play(player, weights, ticket(episodes=16))
+    assert_true_logprobs(player, weights, group, 1)
+    assert {e.status for e in group} == {"finished", "truncated"}
+    for episode in group:
+        ends = [token < 80 or token == END for token in episode.tokens[episode.mask == 1]]
+        assert ends == (
+            [False] * 3 if episode.status == "truncated" else [False] * (len(ends) - 1) + [True]
+        )

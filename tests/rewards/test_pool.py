@@ -1,0 +1,144 @@
+"""Reward files run in helper processes, as their authors tested them."""
+
+import textwrap
+
+import psutil
+import pytest
+from helpers import OPEN, make_player, play, script, ticket
+
+
+@pytest.fixture
+def judge(tiny, tmp_path, monkeypatch):
+    """Writes reward.py. Returns a way to score groups together: each is given its row's `n`."""
+    monkeypatch.chdir(tmp_path)
+
+    def judge(source, *specs, **settings):
+        (tmp_path / "reward.py").write_text(textwrap.dedent(source))
+        player, weights = make_player(tiny, reward=list(specs or ["reward.py:f"]), **settings)
+        script(player, [r"\boxed{0.5}"])
+
+        def score(*numbers):
+            groups = play(player, weights, *(ticket(i, n=n) for i, n in enumerate(numbers)))
+            return [group if isinstance(group, str) else group[0].reward for group in groups]
+
+        return score
+
+    return judge
+
+
+def test_signals_work_even_when_slow_calls_overlap(judge):
+    score = judge("""
+        import signal, time
+        def f(n):
+            try:
+                signal.signal(signal.SIGALRM, signal.default_int_handler)
+                signal.alarm(30)
+                time.sleep(0.3)
+                signal.alarm(0)
+                return [1]
+            except ValueError:
+                return [0]""")
+    assert score(0) + score(1, 2, 3) == [1] * 4
+
+
+@pytest.mark.peers
+def test_math_verify_with_its_defaults_and_a_reward_of_trls_own(judge):
+    score = judge("""
+        from math_verify import parse, verify
+        def f(completions, n):
+            try:
+                return [float(verify(parse(n[0]), parse(completions[0])))]
+            except Exception:
+                return [0]""")
+    assert score(r"$\frac12$", "$2$", "$1/2$") == [1, 0, 1]
+
+
+@pytest.mark.peers
+def test_an_installed_reward_is_named_by_its_module(tiny):
+    player, weights = make_player(tiny, reward="trl.rewards:accuracy_reward")
+    script(player, [r"\boxed{\frac12}"], [r"\boxed{2}"])
+    order = ticket(episodes=2, prompt=[{"role": "user", "content": "?"}], solution="$0.5$")
+    assert [e.reward for e in play(player, weights, order)[0]] == [1, 0]
+
+
+def test_packages_relative_imports_and_spawned_pools(judge, tmp_path):
+    (package := tmp_path / "graders").mkdir()
+    (package / "__init__.py").touch()
+    (package / "scale.py").write_text("TEN = 10")
+    (package / "main.py").write_text("from .scale import TEN\ndef g(n): return [TEN]")
+    source = """
+        import multiprocessing
+        def square(x): return x * x
+        def f(n):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                return pool.map(square, n)"""
+    assert judge(source, "reward.py:f", "graders/main.py:g", "graders.main:g")(3) == [29]
+
+
+def test_two_rewards_each_get_their_own_helper_module(judge, tmp_path):
+    for name, value in (("a", 1), ("b", 10)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "helper.py").write_text(f"VALUE = {value}")
+        (tmp_path / name / "r.py").write_text("def f(n):\n import helper\n return [helper.VALUE]")
+    assert judge("", "a/r.py:f", "b/r.py:f")(0) == [11]
+
+
+@pytest.mark.parametrize(
+    "kind, fault, message",
+    [
+        ("def", "nine = 9; nine**nine**nine**nine", "within its limit"),
+        ("def", "import ctypes; ctypes.string_at(0)", "crashed"),
+        ("def", "raise SystemExit", "SystemExit"),
+        ("async def", "raise SystemExit", "SystemExit"),
+        ("async def", "async with one_at_a_time: await asyncio.sleep(99)", "within its limit"),
+    ],
+)
+def test_a_hang_or_a_crash_costs_one_call(judge, kind, fault, message):
+    turn = "async with one_at_a_time: pass" if "async" in kind else "pass"
+    source = f"""
+        import asyncio
+        one_at_a_time = asyncio.Semaphore(1)
+        {kind} f(n):
+            if n == [0]:
+                {fault}
+            {turn}
+            return n"""
+    score = judge(source, reward_timeout_secs=1.5)
+    lost, *others = score(0) + score(1, 2) if "async with" in fault else score(0, 1, 2)
+    assert message in lost
+    assert others + score(3) == [1, 2, 3]
+
+
+MEETING = """
+    import os, time
+    calls = []
+    def f(n):
+        {remember}
+        open(f"here-{{n[0]}}", "w").close()
+        while n != [0] and sum(name.startswith("here-") for name in os.listdir()) < 5:
+            time.sleep(0.01)
+        return [len(calls)]"""
+
+
+@pytest.mark.parametrize("remember, counted", [("pass", 0), ("calls.append(n)", 5)])
+def test_slow_judges_overlap_and_state_stays_in_one_place(judge, remember, counted):
+    score = judge(MEETING.format(remember=remember), reward_timeout_secs=60)
+    score(0)
+    assert score(1, 2, 3, 4) == [counted] * 4  # none returns until all four are inside
+
+
+def test_a_model_is_loaded_once_and_no_helper_outlives_the_worker(judge, tmp_path):
+    before = psutil.Process().children()
+    score = judge("""
+        import functools, time
+        @functools.cache
+        def model():
+            print("loaded", file=open("loads", "a"), flush=True)
+        def f(n):
+            model()
+            time.sleep(0.2)
+            return n""")
+    assert score(*range(6)) == list(range(6))
+    assert (tmp_path / "loads").read_text() == "loaded\n"
+    OPEN.close()
+    assert psutil.Process().children() == before

@@ -1,0 +1,87 @@
+"""Flags, recipes and what is printed."""
+
+import io
+import re
+
+import pytest
+
+import rollout_worker
+import trainer_worker
+from tandem_rl import flags
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, say
+
+
+def test_any_text_can_be_printed_and_none_steers_the_terminal():
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="latin-1")
+    say("é\u4e2d\ud800\x1b[2J\u202e", terminal)
+    assert terminal.buffer.getvalue() == b"\xe9\\u4e2d\\ud800\\x1b[2J\\u202e\n"
+
+
+def test_flags_override_the_recipe_in_either_spelling():
+    config, typed = flags.parse("--recipe deepswe --batch-size 2 --no-enable_thinking".split(), "")
+    assert (config.batch_size, config.enable_thinking, config.epsilon_high) == (2, False, 0.28)
+    assert typed.keys() == {"recipe", "batch_size", "enable_thinking"}
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--num_generations 1", "siblings"),
+        ("--mini_batch_size 3", "must divide"),
+        ("--temperature 0", "identical"),
+        ("--top_p 0.9", "for --evaluate"),
+        ("--learning_rate nan", "--learning_rate must be"),
+        ("--batch_size 0", "at least 1"),
+        ("--reward missing.py:f", "no file"),
+        ("--task maths", "built-in tasks"),
+        ("--reward_weights 1", "each of 0"),
+        ("--worker_index 1", "rollout_worker.py"),
+        ("--dataset x.csv --eval_every_n_steps 2", "--eval_dataset"),
+        ("--recipe dmeo", "calculator, deepswe, demo"),
+        ("--recipe typo.toml", "is it --batch_size"),
+        ("--learning_rat3 1e-5", "is it --learning_rate"),
+        ("--max_completion_length 9", "is it --max_response_length"),
+        ("--per_device_train_batch_size 2", "is it --train_micro_batch_size"),
+        ("--actor_rollout_ref.rollout.n=2", "is it --num_generations"),
+        ("--batch_size 1000000000", "--batch_size must be"),
+        ("--reward_timeout_secs 1e10", "--reward_timeout_secs must be"),
+        ("--coordinator host", "HOST:PORT"),
+        ("--pass_reward right", "not among"),
+        ("--platform gpu", "JAX found.*Cpu"),
+        ("--mesh_fsdp 2", "1 devices"),
+    ],
+)
+def test_impossible_flags_are_refused_before_any_model_loads(
+    words, message, capsys, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "typo.toml").write_text("batch_sise = 3")
+    with pytest.raises(SystemExit, match="2"):
+        trainer_worker.main(f"--recipe demo --model_id nowhere {words}".split())
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_worker_takes_the_runs_settings_but_only_its_own_code():
+    run = vars(Config(temperature=0.5, enable_thinking=True, task="evil.py:Task"))
+    config = flags.worker_config(run, Config(), set())
+    assert (config.temperature, config.enable_thinking, config.task) == (0.5, True, "math")
+    assert not flags.worker_config(run, Config(), {"enable_thinking"}).enable_thinking
+    with pytest.raises(UserError, match=r"--temperature 0\.5"):
+        flags.worker_config(run, Config(), {"temperature"})
+
+
+def test_help_opens_with_a_dozen_flags_and_lists_only_the_scripts_own(capsys):
+    def listed(script):
+        with pytest.raises(SystemExit):
+            script.main(["--help"])
+        sections = capsys.readouterr().out.partition("flags for a first run")[2].split("\n\n")
+        return [re.findall(r"^  --(\w+)", section, re.MULTILINE) for section in sections]
+
+    trainer, worker = listed(trainer_worker), listed(rollout_worker)
+    assert len(trainer[0]) == 12
+    assert {"model_id", "dataset", "learning_rate"} < {*trainer[0]}
+    trainer, worker = ({flag for section in each for flag in section} for each in (trainer, worker))
+    assert not trainer & {"trainer", "worker_index", "evaluate", "top_p"}
+    assert not worker & {"learning_rate", "max_steps", "listen"}
+    assert trainer | worker == {"recipe", *flags.FIELDS}
