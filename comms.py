@@ -354,9 +354,9 @@ class Link:
         self.writer = spawn(self._write_all, timeout / 5)
 
     def write(self, message: Any) -> None:
-        for rest in map(memoryview, _encode(unnamed(message), self.checked)):
+        for rest in _encode(unnamed(message), self.checked):
             while rest:  # sendall would time out on a slow link that is making progress
-                rest = rest[self.socket.send(rest) :]
+                rest = memoryview(rest)[self.socket.send(rest) :]
 
     def read(self) -> Message:
         while True:

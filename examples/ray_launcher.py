@@ -3,37 +3,60 @@
 TANDEM_TOKEN=... python examples/ray_launcher.py --workers 4 --trainer_gpus 4 --worker_gpus 1 \
     -- --recipe gsm8k --dataset /data/train.jsonl --output_dir /data/run
 
-Ray only places processes: episodes and weights still go through comms.py. Every node needs
-Tandem installed and any --task or --reward file. A trainer whose node is lost is not moved.
+Ray only places processes: episodes and weights still go through comms.py. Every node needs Tandem
+and any --task or --reward file. A trainer that Ray moves resumes if --output_dir is shared.
 """
 
 import argparse
-import ctypes
 import os
-import signal
-import subprocess
 import sys
+import time
+from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollout_worker import Worker
 from tandem_rl import flags
+from tandem_rl.model import devices
+from trainer_worker import Trainer
 
 RESTARTS = 10
 
 
-@ray.remote(max_retries=RESTARTS, retry_exceptions=[ChildProcessError])
-def run(module: str, words: list[str], token: str) -> int:
-    """Status 2 means that a setting is wrong, which no restart would mend."""
-    status = subprocess.call(
-        [sys.executable, "-m", module, *words],
-        env=os.environ | {"TANDEM_TOKEN": token},
-        preexec_fn=lambda: ctypes.CDLL(None).prctl(1, signal.SIGTERM),  # end with Ray's task
-    )
-    if status not in (0, 2):
-        raise ChildProcessError(f"{module} ended with status {status}")
-    return status
+@ray.remote(num_cpus=0)
+class Noticeboard:
+    """Where workers find the trainer, wherever it is now."""
+
+    address = ""
+
+    def post(self, address: str) -> None:
+        self.address = address
+
+    def read(self) -> str:
+        return self.address
+
+
+@ray.remote(max_retries=RESTARTS, max_calls=1)
+def train(settings: dict[str, Any], board: Any) -> None:
+    devices.prepare(settings.get("platform", "auto"))
+    with Trainer(**settings) as trainer:
+        board.post.remote(trainer.address.replace("0.0.0.0", ray.util.get_node_ip_address()))
+        for _ in trainer.steps():
+            pass
+
+
+@ray.remote(max_retries=RESTARTS, max_calls=1, retry_exceptions=True)
+def work(settings: dict[str, Any], board: Any) -> None:
+    devices.prepare(settings["platform"])
+    while True:
+        if not (address := ray.get(board.read.remote())):
+            time.sleep(1)
+            continue
+        with Worker(**settings, trainer=address) as worker:
+            while ray.get(board.read.remote()) == address:
+                if worker.wait(timeout=2):
+                    return
 
 
 def main() -> None:
@@ -44,32 +67,32 @@ def main() -> None:
     parser.add_argument("--listen", default="0.0.0.0:7700")
     parser.add_argument("trainer_flags", nargs="+")
     args = parser.parse_args()
-    config, _ = flags.parse(args.trainer_flags, None)
+    config, typed = flags.parse(args.trainer_flags, None)
     token = os.environ.get("TANDEM_TOKEN") or sys.exit("set TANDEM_TOKEN to a long random secret")
 
-    ray.init()
-    print("waiting for Ray to find room for the trainer", flush=True)
-    home = placement_group([{"CPU": 1, "GPU": args.trainer_gpus}])
-    there = {"scheduling_strategy": PlacementGroupSchedulingStrategy(home)}
-    host = ray.get(ray.remote(lambda: ray.util.get_node_ip_address()).options(**there).remote())
-    words = [*args.trainer_flags, "--local_workers=0", f"--listen={args.listen}"]
-    trainer = run.options(num_gpus=args.trainer_gpus, **there).remote(
-        "trainer_worker", words, token
-    )
+    ray.init(runtime_env={"env_vars": {"TANDEM_TOKEN": token}})
+    print("waiting for Ray to find room for the trainer and the workers", flush=True)
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+    board = Noticeboard.options(scheduling_strategy=here).remote()
+    settings = typed | {"local_workers": 0, "listen": args.listen}
+    trainer = train.options(num_gpus=args.trainer_gpus).remote(settings, board)
 
     # Ray shows each worker only its own GPUs, so the trainer is left to number the workers.
-    words = flags.spell(config, ["task", "reward", "platform", "decode_slots", "sandbox"])
-    words += [f"--trainer={args.listen.replace('0.0.0.0', host)}"]
-    words += [f"--mesh_fsdp={args.worker_gpus or 1}"]
-    worker = run.options(num_gpus=args.worker_gpus)
-    running = [
-        trainer,
-        *(worker.remote("rollout_worker", words, token) for _ in range(args.workers)),
+    own = {n: getattr(config, n) for n in ("task", "reward", "platform", "decode_slots", "sandbox")}
+    own["mesh_fsdp"] = args.worker_gpus or 1
+    workers = [
+        work.options(num_gpus=args.worker_gpus).remote(own, board) for _ in range(args.workers)
     ]
+
+    running, failed = [trainer, *workers], 0
     while trainer in running:
-        done, running = ray.wait(running)
-        if status := ray.get(done[0]):
-            sys.exit(status)
+        (done,), running = ray.wait(running)
+        try:
+            ray.get(done)
+        except ray.exceptions.RayError as error:
+            if done == trainer or (failed := failed + 1) == len(workers):
+                sys.exit(str(error))
+            print(f"a worker has given up, and the others go on: {error}", file=sys.stderr)
 
 
 if __name__ == "__main__":

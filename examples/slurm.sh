@@ -3,9 +3,13 @@
 # Two trainer hosts and one rollout host, with eight GPUs each. Submit it from a shared folder:
 #   sbatch examples/slurm.sh --recipe gsm8k --model_id Qwen/Qwen3-8B --dataset train.jsonl
 # If you pass --task or --reward, add them to tandem-rollout's line too.
+# Ten minutes before the time limit the trainer is told to save. Submit the job again to resume.
 #SBATCH --nodes=3
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
+#SBATCH --time=24:00:00
+#SBATCH --signal=TERM@600
 #SBATCH --requeue
 set -euo pipefail
 

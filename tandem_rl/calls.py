@@ -23,7 +23,8 @@ class Threads:
     """The threads on which one worker runs the user's code."""
 
     def __init__(self) -> None:
-        self._lock, self._loop = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._ending: list[threading.Thread] = []
 
     def run_async(self, coroutine: Coroutine) -> Future:
@@ -95,7 +96,7 @@ class Caller:
         _here.caller = self
         for outcome, call in iter(calls.get, None):
             try:
-                ending = resolved(call()), None
+                ending: tuple = resolved(call()), None
             except BaseException as error:
                 ending = None, ordinary(error)
             with contextlib.suppress(RuntimeError):  # nobody is waiting any more

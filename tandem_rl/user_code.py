@@ -18,7 +18,7 @@ from tandem_rl.console import UserError
 HARMLESS_TASKS = ("math", "calculator")  # a worker takes these on the trainer's word
 BUILTIN_TASKS = (*HARMLESS_TASKS, "swe")
 _importing = threading.RLock()
-_roots: dict[Path, dict[str, ModuleType]] = {}  # users' folders, and their displaced modules
+folders: dict[Path, dict[str, ModuleType]] = {}  # the users', with their displaced modules
 
 
 def reward_names(specs: Sequence[str]) -> list[str]:
@@ -113,14 +113,14 @@ def _is_from(root: Path, name: str, module: Any) -> bool:
 
 def _enter(root: Path) -> None:
     """Two users' folders may each have a `helper.py`. From now on, this one's is meant."""
-    for other, displaced in _roots.items():
+    for other, displaced in folders.items():
         for name, module in list(sys.modules.items()) if other != root else ():
             top = root / name.partition(".")[0]
             if _is_from(other, name, module) and (top.with_suffix(".py").exists() or top.is_dir()):
                 displaced[name] = sys.modules.pop(name)
-    sys.modules.update(_roots.setdefault(root, {}))
+    sys.modules.update(folders.setdefault(root, {}))
     # After the standard library and what is installed, but before other users' folders.
-    others = [str(other) for other in _roots if other != root and str(other) in sys.path[1:]]
+    others = [str(other) for other in folders if other != root and str(other) in sys.path[1:]]
     sys.path[1:] = [p for p in sys.path[1:] if p not in (*others, str(root))] + [str(root), *others]
 
 
@@ -149,7 +149,7 @@ def imported_modules() -> set[str]:
     return {
         name
         for name, module in list(sys.modules.items())
-        if name.startswith("_user_") or any(_is_from(root, name, module) for root in _roots)
+        if name.startswith("_user_") or any(_is_from(root, name, module) for root in folders)
     }
 
 

@@ -110,8 +110,8 @@ def cudnn_agrees(model: Model) -> bool:
         if model.split == "tokens":
             out, backward = jax.vjp(lambda v: over_tree(model, q, k, v, sees), v)
             return backward(out)[0]
-        cache = (x.reshape(2, -1, *x.shape[1:]).swapaxes(1, 2) for x in (k, v))
-        decoded = over_slots(model, q[:2], *cache, lengths=jnp.array([1, 300]))
+        keys, values = (x.reshape(2, -1, *x.shape[1:]).swapaxes(1, 2) for x in (k, v))
+        decoded = over_slots(model, q[:2], keys, values, jnp.array([1, 300]))
         return jnp.concatenate([decoded, over_tree(model, q, k, v, sees)[:14]])
 
     try:

@@ -1,9 +1,9 @@
 """The sampler's cache of keys and values, and the one way in which its rows are moved.
 
 Each layer has a pair of dense arrays [slots, KV heads, length, head size] (on a CPU the last two
-may be swapped: see Model.length_last), and an episode has one slot.
- A row is one position of one slot, and its number is slot * length + position. Functions
-that write the cache are *donated* it, which lets XLA write in place.
+may be swapped: see Model.length_last), and an episode has one slot. A row is one position of one
+slot, and its number is slot * length + position. Functions that write the cache are *donated* it,
+which lets XLA write in place.
 """
 
 from collections.abc import Sequence

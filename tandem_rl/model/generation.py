@@ -114,8 +114,8 @@ def decode(
         return ~ended & (cursor.position + 1 < orders.stop)
 
     def step(state: tuple) -> tuple:
-        i, cache, cursor, sampled = state
-        live, cache = unfinished(cursor), list(cache)
+        i, layers, cursor, sampled = state
+        live, cache = unfinished(cursor), list[KV](layers)
         rows = jnp.where(live, jnp.arange(slots) * length + cursor.position, NOWHERE)
 
         def attend(layer: int, q: Array, k: Array, v: Array) -> Array:

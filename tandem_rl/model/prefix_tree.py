@@ -136,6 +136,10 @@ class Packer(Generic[Item]):
         self._full: list[list[Item]] = []
         self._begin()
 
+    def _begin(self) -> None:
+        self._open: list[Item] = []
+        self._nodes, self._longest, self._previous = 0, 0, np.zeros(0, np.int32)
+
     def add(self, items: Sequence[Item], tokens: Sequence[np.ndarray]) -> None:
         for i in sorted(range(len(items)), key=lambda i: tokens[i].tobytes()):
             new = len(tokens[i]) - _shared(self._previous, tokens[i])  # at most
@@ -157,7 +161,3 @@ class Packer(Generic[Item]):
         packs = self.take_full() + ([self._open] if self._open else [])
         self._begin()
         return packs
-
-    def _begin(self) -> None:
-        self._open: list[Item] = []
-        self._nodes, self._longest, self._previous = 0, 0, np.zeros(0, np.int32)

@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from tandem_rl import user_code
@@ -131,7 +132,8 @@ class Helper:
             self._link.sendall(json.dumps(news).encode() + b"\n")
 
 
-def main(descriptor: int, specs: list[str]) -> None:
+def main(descriptor: int, specs: list[str], folders: list[str]) -> None:
+    user_code.folders |= {Path(folder): {} for folder in folders}  # the rewards' own come first
     link = socket.socket(fileno=descriptor)
     link.set_inheritable(False)
     faulthandler.enable()

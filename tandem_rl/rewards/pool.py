@@ -22,6 +22,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from tandem_rl import user_code
 from tandem_rl.console import UserError
 from tandem_rl.rewards.conventions import Request
 
@@ -45,7 +46,8 @@ class _Helper:
     def __init__(self, specs: list[str]) -> None:
         self.link, theirs = socket.socketpair()
         with theirs:
-            arguments = json.dumps([list(map(str, sys.path)), theirs.fileno(), specs])
+            folders = list(map(str, user_code.folders))
+            arguments = json.dumps([list(map(str, sys.path)), theirs.fileno(), specs, folders])
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _START, arguments],
                 stdin=subprocess.DEVNULL,

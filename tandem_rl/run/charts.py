@@ -27,7 +27,8 @@ class Charts:
     def __init__(self, run: Path, redone_from: int | None) -> None:
         """TensorBoard is told to forget any earlier record of the steps from `redone_from` on."""
         self._run, self._redone_from, self._failing = run, redone_from, set[str]()
-        self._has_board, self._events = bool(find_spec("tensorboardX")), None
+        self._has_board = bool(find_spec("tensorboardX"))
+        self._events: Path | None = None
 
     def add(self, line: Line) -> None:
         if self._has_board:

@@ -93,7 +93,7 @@ def newest_whole(run: Path) -> tuple[Path, State] | None:
 
 
 def tidy(run: Path, resumed: Path | None) -> None:
-    """Removes half-written checkpoints, and sets aside those that are newer than the resumed one."""
+    """Removes half-written checkpoints, and sets aside any newer than the resumed one."""
     for leftover in (*run.glob("checkpoints/.step-*.draft"), *run.glob("checkpoints/.step-*.old")):
         shutil.rmtree(leftover)
     for folder in listed(run):

@@ -27,8 +27,8 @@ from tandem_rl.run.report import Report
 class Run:
     def __init__(self, config: Config) -> None:
         """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
-        self.config, self._clock, self._report = config, time.monotonic(), None
-        self._finished = False
+        self.config, self._clock, self._finished = config, time.monotonic(), False
+        self._report: Report | None = None
         self.code = user_code.fingerprints(config)
         self.problems, self.held_out = problems.training(config), problems.held_out(config)
         if not config.max_steps and not self.held_out:

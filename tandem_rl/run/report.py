@@ -1,5 +1,7 @@
 """Shows a run to a person: a progress bar, a line a step, samples and warnings."""
 
+import math
+
 from tandem_rl.console import one_line, progress, say, warn
 from tandem_rl.episode import Episode, Group
 from tandem_rl.run.metrics import WRONG_POLICY, Line, passed
@@ -25,9 +27,9 @@ class Report:
             if name.endswith("/logprob_gap") and (line[name] is None or line[name] > WRONG_POLICY):
                 self._suspects.add(name)
                 warn(
-                    f"the log-probs of worker {name.split('/')[1]} are off by {line[name] or 0:.1f} "
-                    "a token. Unless the learning rate is far too high, it is not sampling from "
-                    "this policy: check its code and its hardware"
+                    f"the log-probs of worker {name.split('/')[1]} are off by "
+                    f"{line[name] or math.nan:.1f} a token. Unless the learning rate is far too "
+                    "high, it is not sampling from this policy: check its code and its hardware"
                 )
 
     def _explain_ties(self, step: int, episodes: list[Episode]) -> None:

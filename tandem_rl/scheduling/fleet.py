@@ -19,7 +19,7 @@ from tandem_rl.scheduling.server import Server
 from tandem_rl.scheduling.weights import Publisher
 
 
-class StopRequested(BaseException):
+class StopRequested(Exception):
     """Raised in the trainer's thread after `stop`, at a place where it is safe to save."""
 
 

@@ -32,6 +32,7 @@ class LocalWorker:
         self._env = {_CHILD: "1", "PYTHONUNBUFFERED": "1"} | devices.shared_memory(config, index)
         self._index, self._heartbeat = index, config.heartbeat_timeout_secs
         self._deaths = self._delivered = 0
+        self._absent_since: float | None
         self._start()
 
     def check(self, connected: bool, delivered: int) -> None:
@@ -71,7 +72,7 @@ class LocalWorker:
     def _start(self) -> None:
         self._last_lines: deque[str] = deque(maxlen=60)
         self._has_connected = False
-        self._absent_since: float | None = None
+        self._absent_since = None
         self._process = subprocess.Popen(
             self._command,
             stdin=subprocess.PIPE,

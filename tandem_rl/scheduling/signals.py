@@ -6,8 +6,6 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from tandem_rl.scheduling.fleet import StopRequested
-
 # SIGHUP is the terminal going away. Under nohup it is ignored already, and stays so.
 STOPPING = [
     number
@@ -32,7 +30,7 @@ def exit_on_termination() -> None:
 
 @contextlib.contextmanager
 def stopping(stop: Callable[[], None]) -> Iterator[None]:
-    """For a trainer. The first signal calls `stop`, and sets the exit status. The second ends the process."""
+    """For a trainer. One signal calls `stop` and sets the exit status. A second kills it."""
     received = []
 
     def note(number: int, frame: object) -> None:
@@ -44,7 +42,6 @@ def stopping(stop: Callable[[], None]) -> Iterator[None]:
 
     for number in STOPPING:
         signal.signal(number, note)
-    with contextlib.suppress(StopRequested):
-        yield
+    yield
     if received:
         sys.exit(128 + received[0])

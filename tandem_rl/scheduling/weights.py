@@ -57,10 +57,11 @@ class Publisher:
         if number != self._latest.number:
             self._latest = _Version(number, tensors, self._latest.tensors)
 
-    def take_sent(self) -> tuple[int, float]:
-        """The bytes of weights sent since the last call, and the seconds taken, over all peers."""
+    def take_sent(self) -> dict[str, float]:
+        """What has been sent since the last call, summed over the workers."""
         with self._lock:
-            sent, self._bytes, self._seconds = (self._bytes, self._seconds), 0, 0.0
+            sent = {"bytes_synced": self._bytes, "sync_seconds": self._seconds}
+            self._bytes, self._seconds = 0, 0.0
         return sent
 
     def catch_up(self, has: list[int]) -> Iterator[Tensor | Weights]:
@@ -71,10 +72,8 @@ class Publisher:
         latest = self._latest
         if latest.number < 0 or has == [latest.number]:
             return
-        tensors, is_next = (
-            latest.tensors if has else self._frozen | latest.tensors,
-            has == [latest.number - 1],
-        )
+        tensors = latest.tensors if has else self._frozen | latest.tensors
+        is_next = has == [latest.number - 1]
         has[:] = [latest.number]
         for name, tensor in tensors.items():
             started = time.monotonic()

@@ -1,16 +1,71 @@
-"""Everything in examples/, and the DeepSWE recipe, through the real scripts."""
+"""Everything in examples/, and the accelerator's benchmark."""
 
+import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 
+import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, SUMS, assert_each_ticket_once, call, lines, steps, until
-from test_episodes import scripted
+from helpers import (
+    ROOT,
+    SMOL,
+    SUMS,
+    assert_each_ticket_once,
+    call,
+    exported,
+    lines,
+    load,
+    scripted,
+    steps,
+    until,
+)
+
+from examples import one_page
 
 EXAMPLES = ROOT / "examples"
+
+
+def test_one_pages_updates_equal_the_real_trainers_on_the_same_episodes(run_here, tiny, tmp_path):
+    run_here(max_steps=2, batch_size=4, num_generations=8, learning_rate=one_page.LEARNING_RATE)
+    _, model, start = load(tiny)
+    weights, moments, logged = start, {}, lines(tmp_path / "run/episodes.jsonl")
+    for step in (1, 2):
+        played = [e for e in logged if e["step"] == step]
+        episodes = [
+            one_page.Episode(np.int32(e["tokens"]), np.array(e["mask"]), e["reward"])
+            for e in played
+        ]
+        gradient = one_page.gradient_of_loss(model, weights, episodes)
+        weights = one_page.update(weights, gradient, moments, step)
+    ours, theirs = (
+        np.concatenate([np.ravel(each[name] - start[name]) for name in start])
+        for each in (weights, exported(tmp_path / "run"))
+    )
+    assert np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(
+        theirs
+    )  # float32, on steps of 1e-5
+
+
+@pytest.mark.peers
+def test_one_page_trains_smollm2(start):
+    output = start(
+        "examples/one_page.py", "--model_id", SMOL, "--max_steps", 7, env={"XLA_FLAGS": ""}
+    ).ends(timeout=600)
+    rewards = [json.loads(line)["reward"] for line in output.splitlines() if line.startswith("{")]
+    assert len(rewards) == 7
+    assert np.mean(rewards[-3:]) > rewards[0] + 0.15
+
+
+@pytest.mark.peers
+def test_the_accelerator_benchmark_runs_at_a_tiny_shape(start):
+    output = start("benchmarks/accelerator.py", "--shape=tiny", "--platform=cpu").ends(timeout=600)
+    assert output.count(": ok") == 2
+    for name in ("tandem", "transformers", "training"):
+        assert re.search(rf"\| {name} \| [\d,]+ \| [\d.]+% of", output)
 
 
 def test_the_example_rewards_and_tasks(tiny):
@@ -26,8 +81,9 @@ def test_the_example_rewards_and_tasks(tiny):
 
 
 @pytest.mark.peers
-def test_the_minimal_worker_feeds_the_real_trainer(start, tiny, tmp_path):
-    assert len((EXAMPLES / "minimal_worker.py").read_text().splitlines()) < 80
+def test_the_first_releases_minimal_worker_feeds_the_real_trainer(start, tiny, tmp_path):
+    source = (EXAMPLES / "minimal_worker.py").read_bytes()
+    assert hashlib.sha256(source).hexdigest().startswith("8e538eb4341c"), "keep a copy as it was"
     (tmp_path / "d.json").write_text(json.dumps({"prompt": "Say 7", "answer": 7}))
     options = "--dataset d.json --batch_size 2 --num_generations 32 --max_response_length 16"
     options += " --max_steps 8 --learning_rate 0.01 --max_staleness 0 --local_workers 0"
@@ -43,20 +99,11 @@ def test_the_minimal_worker_feeds_the_real_trainer(start, tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_deepswe_recipe_runs_scaled_down(start, tiny, tmp_path):
-    options = "--recipe deepswe --batch_size 2 --num_generations 4 --max_response_length 300"
-    options += " --max_steps 2 --listen 127.0.0.1:0"
-    start("trainer_worker.py", "--model_id", tiny, *options.split()).ends()
-    assert_each_ticket_once(tmp_path / "runs/deepswe", 2)
-    episodes = lines(tmp_path / "runs/deepswe/episodes.jsonl")
-    assert {(e["status"], e["reward"]) for e in episodes} == {("finished", 0), ("truncated", 0)}
-    assert "execute_bash" in episodes[0]["messages"][0]["content"]
-
-
-@pytest.mark.slow
-def test_the_ray_launcher_restarts_a_dead_worker_and_a_dead_trainer(hosts, start, tiny, tmp_path):
+def test_the_ray_launcher_restarts_a_worker_and_follows_a_trainer_that_moves(
+    hosts, start, tiny, tmp_path
+):
     log = tmp_path / "run/metrics.jsonl"
-    address = "127.0.0.1:7700"
+    address = "127.0.0.1:0"  # another port each time
     cluster = "import ray, time; c = ray.init(num_cpus=3, include_dashboard=False, "
     cluster += "object_store_memory=10**8, _node_ip_address='127.0.0.1'); "
     cluster += "print(c['gcs_address'], flush=True); input()"
@@ -87,10 +134,10 @@ def test_the_ray_launcher_restarts_a_dead_worker_and_a_dead_trainer(hosts, start
             env=env,
             prefix=hosts[0],
         )
-        for role, step in (("rollout_worker", 10), ("trainer_worker", 60)):
+        for role, step in (("ray::work", 10), ("ray::train", 60)):
             assert until(lambda n=step: log.exists() and log.read_text().count("\n") > n, 180)
             family = psutil.Process(head.pid).children(recursive=True)
-            (victim,) = (p for p in family if p.status() != "zombie" and role in p.cmdline())
+            (victim,) = (p for p in family if p.status() != "zombie" and p.name() == role)
             victim.kill()
         launcher.ends()
     assert_each_ticket_once(run, 200)

@@ -32,7 +32,7 @@ def test_entropy_is_that_of_each_distribution_drawn_from(tiny):
     (episode,) = play(player, weights, ticket(temperature=0.7))[0]
     z = slow_logits(player.sampler.model.arch, jax.device_get(weights), episode.tokens) / 0.7
     p = jax.nn.softmax(z[np.flatnonzero(episode.mask) - 1])
-    assert episode.entropy == pytest.approx(-(p * np.log(p)).sum(), rel=1e-4)
+    assert episode.entropy == pytest.approx(float(-(p * np.log(p)).sum()), rel=1e-4)
 
 
 def test_two_versions_in_flight_share_no_cache(tiny):

@@ -44,13 +44,13 @@ def test_a_failing_reward_is_an_error_and_never_a_zero(tiny, name, error):
 def test_verls_convention(tiny, tmp_path, as_dict):
     (tmp_path / "verl_style.py").write_text(
         "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
-        "    score = (solution_str == ground_truth) * extra_info['points'] * (data_source == 'sums')\n"
+        "    score = (solution_str == ground_truth) * extra_info[data_source]\n"
         f"    return {{'score': score, 'acc': bool(score), 'pred': 'x'}} if {as_dict} else score"
     )
     row = {
         "data_source": "sums",
         "reward_model": {"ground_truth": "7"},
-        "extra_info": {"points": 2},
+        "extra_info": {"sums": 2},
     }
     group = scripted(
         tiny, ["7"], ["8"], problem=row, reward=f"{tmp_path}/verl_style.py:compute_score"

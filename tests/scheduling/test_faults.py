@@ -2,8 +2,11 @@
 
 import os
 import random
+import re
+import signal
 import subprocess
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,10 +48,32 @@ def test_random_kills_lose_and_repeat_nothing(train, start, tmp_path):
     print(f"{last} steps")
 
 
-def test_a_reward_that_holds_the_interpreter_cannot_hang_a_run(train):
-    output = train("--reward", f"{PLUGINS}:tower", "--reward_timeout_secs", 1).ends(2)
-    assert "in tower" in output
-    assert "local worker 0 failed" in output
+def test_everything_goes_wrong_at_once(start):
+    assert "each trained once" in start("benchmarks/faults.py", 130).ends(timeout=700)
+
+
+def test_a_task_that_holds_the_interpreter_costs_its_row(train, tmp_path):
+    options = "--task", f"{PLUGINS}:Tower", "--step_timeout_secs", 0.5, "--max_staleness", 0
+    output = train(*options, "--batch_size", 8, "--max_steps", 1).ends(timeout=400)
+    assert "row 2 of" in output
+    assert_each_ticket_once(tmp_path / "run", 1, batch_size=8)
+
+
+def test_a_disk_that_is_full_for_a_while_stops_nothing(hosts, train, tmp_path):
+    (tmp_path / "disk").mkdir()
+    small = "unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=40m none disk && exec "$@"', "-"
+    trainer = train("--max_steps", 9999, "--save_every_n_steps", 5, out="disk/run", prefix=small)
+    trainer.says("step 6 ")
+    disk = Path(f"/proc/{trainer.pid}/root{tmp_path}/disk")
+    with pytest.raises(OSError, match="No space"):
+        (disk / "filler").write_bytes(bytes(41 * 2**20))
+    trainer.says(r"(?s)is not saved, but the run goes on(.*?  reward){9}")
+    held = os.open(disk, os.O_RDONLY)  # which keeps it readable once the trainer has gone
+    (disk / "filler").unlink()
+    trainer.send_signal(signal.SIGINT)
+    saved = int(re.search(r"stopped after step (\d+)", trainer.ends(130))[1])
+    assert_each_ticket_once(Path(f"/proc/self/fd/{held}/run"), saved)
+    os.close(held)
 
 
 def test_separate_hosts_learn_through_a_worker_kill_a_partition_and_a_trainer_kill(
