@@ -14,6 +14,7 @@ from jax import Array
 
 from tandem_rl.model import attention, decoder, prefix_tree
 from tandem_rl.model.cache import KV, NOWHERE, Cache, Copy, empty, put
+from tandem_rl.model.families import HEAD
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.prefix_tree import bucket
 
@@ -48,6 +49,12 @@ class Sampled(NamedTuple):
 
 
 # One token
+
+
+def _logits(model: Model, head: Weights, x: Array) -> Array:
+    """Each device computes its part of the vocabulary. Then those are gathered, not the weights."""
+    split = model.weight_sharding(HEAD, head[HEAD].shape).spec
+    return model.constrain(model.constrain(decoder.logits(model, head, x), None, *split))
 
 
 def _truncated(z: Array, top_k: int, top_p: float) -> Array:
@@ -124,7 +131,7 @@ def decode(
             return attention.over_slots(model, q, *cache[layer], lengths)
 
         x = decoder.forward(model, weights, cursor.token, cursor.position, attend)
-        logits = model.constrain(decoder.logits(model, decoder.head_weights(weights), x))
+        logits = _logits(model, decoder.head_weights(weights), x)
         new = draw(rules, logits, orders.temperature, orders.noise[i])
         cursor = Cursor(jnp.where(live, new.tokens, cursor.token), cursor.position + live)
         sampled = jax.tree.map(lambda x, y: x.at[i].set(jnp.where(live, y, -1)), sampled, new)
@@ -188,8 +195,7 @@ def first_tokens(
     model: Model, rules: Rules, head: Weights, x: Array, at: Array, orders: Orders
 ) -> Sampled:
     """The token after each of the hidden states x[at]."""
-    logits = model.constrain(decoder.logits(model, head, x[at]))
-    first = draw(rules, logits, orders.temperature, orders.noise[0])
+    first = draw(rules, _logits(model, head, x[at]), orders.temperature, orders.noise[0])
     return model.constrain(jax.tree.map(lambda x: x[None], first))
 
 

@@ -1,6 +1,7 @@
 """Matrix products at the right precision, and large computations in pieces."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,21 @@ from jax.typing import DTypeLike
 
 def einsum(formula: str, a: Array, b: Array, dtype: DTypeLike | None = None) -> Array:
     """float32 stays float32, which a GPU would round, and bfloat16 stays on the tensor cores."""
-    precision: jax.lax.PrecisionLike = jax.lax.Precision.DEFAULT
     if a.dtype == jnp.float32:
-        precision = jax.lax.Precision.HIGHEST
-    elif dtype == jnp.float32:  # or the backward pass would multiply in float32 too
-        precision = jax.lax.DotAlgorithmPreset.BF16_BF16_F32
-    return jnp.einsum(formula, a, b, precision=precision, preferred_element_type=dtype or a.dtype)
+        return jnp.einsum(formula, a, b, precision="highest")
+    return _widened(formula, a, b) if dtype == jnp.float32 else jnp.einsum(formula, a, b)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _widened(formula: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(formula, a, b, preferred_element_type=jnp.float32)
+
+
+@_widened.defjvp
+def _(formula: str, values: tuple, changes: tuple) -> tuple[Array, Array]:
+    """Left to itself, the backward pass would multiply in float32, as the result is."""
+    change = jax.jvp(partial(jnp.einsum, formula), values, changes)[1]
+    return _widened(formula, *values), change.astype(jnp.float32)
 
 
 def project(x: Array, matrix: Array, on_cpu: bool, dtype: DTypeLike | None = None) -> Array:

@@ -148,6 +148,6 @@ def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(ti
 
     for step in (train, decode):
         text = jax.export.export(jax.jit(step), platforms=["tpu"])(weights).mlir_module()
-        products = re.findall(r"dot_general(.*) ->", text)
+        products = re.findall(r"dot_general.* : \((.*?)\) ->", text)
         assert len(products) > 7
-        assert all(product.count("bf16") >= 2 for product in products)
+        assert all(product.count("bf16") == 2 for product in products)
