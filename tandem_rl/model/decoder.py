@@ -164,9 +164,10 @@ def _predict(
     model: Model, head: Weights, x: Array, wanted: tuple[Array, Array, Array], temperature: float
 ) -> Array:
     def predict(head: Weights, x: Array, targets: Array) -> Array:
-        z = logits(model, head, x) / temperature
-        chosen = jnp.where(jnp.arange(z.shape[1]) == targets[:, None], z, 0).sum(axis=-1)
-        return chosen - jax.nn.logsumexp(z, axis=-1)
+        # Picking the target's row, and not its logit, spares the gradient a pass over all logits.
+        h = _norm(model, x, head[NORM]).astype(jnp.float32)
+        chosen = jnp.sum(h * head[HEAD][targets], axis=-1) / temperature
+        return chosen - jax.nn.logsumexp(logits(model, head, x) * (1 / temperature), axis=-1)
 
     def on_one_device(head: Weights, x: Array, targets: Array) -> Array:
         limit = model.sizes.logits // model.arch.vocabulary
