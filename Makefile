@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint test-slow test-peers test-compile
 
 demo: $(VENV)/with-plots
-	$(BIN)/python trainer_worker.py --recipe demo $(FLAGS)
+	$(BIN)/python trainer_worker.py --recipe compare $(FLAGS)
 
 test: $(VENV)/with-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q

@@ -23,7 +23,8 @@ def write_model(folder: Path) -> Path:
     sizes = dict.fromkeys(["hidden_size", "intermediate_size", "head_dim"], 4)
     sizes |= dict.fromkeys(["num_hidden_layers", "num_attention_heads", "num_key_value_heads"], 1)
     synthetic.write(folder, **sizes, eos_token_id=9999)  # beyond the vocabulary
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": synthetic.TEMPLATE}))
+    template = synthetic.TEMPLATE.replace("<|im_end|>", "")  # or that would end a reply
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     return folder
 
 

@@ -42,7 +42,9 @@ class Given(str):
 @dataclass(frozen=True)
 class Config:
     # The run
-    model_id: str = _flag("", "Hugging Face hub name or folder of a Llama, Qwen2 or Qwen3 model")
+    model_id: str = _flag(
+        "", "Hugging Face hub name or folder, an adapter's folder, or a run's checkpoint"
+    )
     output_dir: str = _flag("", "folder for all results (default: runs/RECIPE)", FREE)
     max_steps: int = _flag(100, "steps to train; 0 only evaluates", FREE)
     seed: int = _flag(0, "decides the order of problems and every sample", most=2**32 - 1)
@@ -52,12 +54,19 @@ class Config:
     export_dtype: Literal["float32", "bfloat16"] = _flag("float32", "precision of model/", FREE)
 
     # Problems. The dataset is FREE because a resumed run checks its content, not its path.
-    dataset: str = _flag("", "JSONL, JSON, CSV, TSV or Parquet file, or builtin:NAME", FREE)
+    dataset: str = _flag("", "a file, glob, saved folder or hub name, or builtin:NAME", FREE)
     eval_dataset: str = _flag("", "held-out problems; a builtin: dataset brings its own", FREE)
-    prompt_column: str = _flag("", "column holding the prompt, if it has no usual name")
-    answer_column: str = _flag("", "column holding the gold answer, if it has no usual name")
+    dataset_config: str = _flag("", "which of a hub dataset's configurations", FREE)
+    dataset_split: str = _flag("", "which split to train on (default: train)", FREE)
+    eval_split: str = _flag(
+        "", "which split is held out, of --eval_dataset or else --dataset", FREE
+    )
+    prompt_column: str = _flag("", "column or dotted path of the prompt, if it has no usual name")
+    answer_column: str = _flag("", "column or dotted path of the answer, if it has no usual name")
+    prompt_template: str = _flag("", 'builds the prompt from columns, as in "{Body} {Question}"')
+    chat_template: str = _flag("", "a Jinja file in place of the model's; none uses text as it is")
     system_prompt: str = _flag("", "system message for prompts that have none")
-    task: str = _flag("math", "math, calculator, swe, FILE.py:Class or package.module:Class")
+    task: str = _flag("math", "math, calculator, exact, swe, FILE.py:Class or package.module:Class")
     reward: tuple[str, ...] = _flag(
         (), "FILE.py:function or package.module:function, in place of the task's reward; repeatable"
     )
@@ -96,7 +105,9 @@ class Config:
     beta: float = _flag(0.0, "weight of the KL penalty toward the original model")
     loss_agg_mode: Literal[
         "token-mean", "sequence-mean-token-mean", "sequence-mean-token-scale"
-    ] = _flag("token-mean", "how token losses add up to an update's loss")
+    ] = _flag(
+        "token-mean", "average over tokens; over each episode first; or over the length limit"
+    )
     max_staleness: int = _flag(
         1, "most versions by which a worker may lag; 0 is synchronous", FREE, most=1000
     )
@@ -118,7 +129,7 @@ class Config:
         "auto", "auto: the chat template's own form, if any; function: <function=NAME> blocks"
     )
     step_timeout_secs: float = _flag(
-        300.0, "time limit on a task's reset or step", FREE, _TINY, _MONTH
+        300.0, "time limit on one call of a task's reset or step", FREE, _TINY, _MONTH
     )
     episode_timeout_secs: float = _flag(3600.0, "time limit on an episode", FREE, _TINY, _MONTH)
     reward_timeout_secs: float = _flag(600.0, "time limit on a reward call", FREE, _TINY, _MONTH)

@@ -1,12 +1,15 @@
 """Finds and imports the user's code, named as FILE.py:name or package.module:name."""
 
 import ast
+import contextlib
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
 import threading
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 from tandem_rl.config import Config, Given
 from tandem_rl.console import UserError
 
-HARMLESS_TASKS = ("math", "calculator")  # a worker takes these on the trainer's word
+HARMLESS_TASKS = ("math", "calculator", "exact")  # a worker takes these on the trainer's word
 BUILTIN_TASKS = (*HARMLESS_TASKS, "swe")
 _importing = threading.RLock()
 folders: dict[Path, dict[str, ModuleType]] = {}  # the users', with their displaced modules
@@ -59,9 +62,13 @@ def digest(*paths: Path) -> str:
 def fingerprints(config: Config) -> Fingerprints:
     found = Fingerprints([], [])
     for flag, spec in [("task", config.task), *(("reward", spec) for spec in config.reward)]:
-        if path := source_file(spec):
-            spec = f"FILE.py:{spec.rpartition(':')[2]} (content {digest(path)})"
-            found.imports.extend(f"{p.name} (content {digest(p)})" for p in _neighbours(path))
+        if files := files_of(spec):
+            spec = f"FILE.py:{spec.rpartition(':')[2]} (content {digest(files[0])})"
+            found.imports.extend(f"{p.name} (content {digest(p)})" for p in files[1:])
+        elif isinstance(spec, Given):
+            with contextlib.suppress(OSError, TypeError):  # not every object has a source
+                content = zlib.crc32(inspect.getsource(spec.value).encode())
+                found.imports.append(f"{spec} (content {content:x})")
         if spec not in HARMLESS_TASKS:
             found.code.append(f"--{flag} {spec}")
     return found
@@ -81,7 +88,10 @@ def parsed(path: Path) -> ast.Module:
         raise UserError(f"{path} is not valid Python: {error}") from None
 
 
-def _neighbours(start: Path) -> list[Path]:
+def files_of(spec: str) -> list[Path]:
+    """The file that it names, and then those beside it that it imports."""
+    if not (start := source_file(spec)):
+        return []
     root, files = _module_of(start)[0], [start]
     for path in files:  # which grows as they are found
         for node in ast.walk(parsed(path)):
@@ -93,7 +103,7 @@ def _neighbours(start: Path) -> list[Path]:
                     ours = "tandem_rl" in stem.parts or stem == root
                     for file in (Path(f"{stem}.py"), stem / "__init__.py"):
                         files += [file] * (not ours and file not in files and file.is_file())
-    return files[1:]
+    return files
 
 
 # Importing

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,12 +17,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from tandem_rl.console import UserError
-from tandem_rl.model.pretrained import read_json
 
 Messages = list[dict[str, Any]]
 _BREAK = "\ufdd0"  # a Unicode noncharacter; put inside a control token's spelling, it hides it
 _REPLY = "\ufdd1"  # stands for a reply, to find what the template writes after one
 _HELLO = [{"role": "user", "content": "Hello"}]
+_ANSWERED = [*_HELLO, {"role": "assistant", "content": _REPLY}]
+RAW = "{# The text is used as it is. #}"  # begins the template of --chat_template none
 
 
 @dataclass(frozen=True)
@@ -34,34 +34,6 @@ class ChatFiles:
     template: str
     named_tokens: dict[str, str]  # bos_token and the like
     end_tokens: list[int]
-
-    @staticmethod
-    def read(folder: Path) -> "ChatFiles":
-        if not (folder / "tokenizer.json").exists():
-            raise UserError(f"{folder} has no tokenizer.json; save its tokenizer with transformers")
-        source = (folder / "tokenizer.json").read_text(encoding="utf-8")
-        settings = read_json(folder / "special_tokens_map.json")
-        settings |= read_json(folder / "tokenizer_config.json")
-        template = (read_json(folder / "chat_template.json") | settings).get("chat_template")
-        if (folder / "chat_template.jinja").exists():
-            template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        if not template:
-            raise UserError(f"{folder} has no chat template; add a chat_template.jinja to it")
-        named = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        # Any of three files may name end tokens. Sampling defaults beside them are ignored.
-        ends = {Tokenizer.from_str(source).token_to_id(named.get("eos_token", ""))}
-        for name in ("config.json", "generation_config.json"):
-            ids = read_json(folder / name).get("eos_token_id")
-            ends.update(ids if isinstance(ids, list) else [ids])
-        if not (end_tokens := sorted(end for end in ends if end is not None)):
-            raise UserError(f"{folder} names no end token; set eos_token_id in its config.json")
-        return ChatFiles(source, template, named, end_tokens)
 
 
 def is_messages(value: Any) -> bool:
@@ -81,9 +53,16 @@ class Chat:
         now = datetime.fromisoformat(began) if began else datetime.now()
         self.files, self.thinking = files, thinking
         self._tokenizer = _load(files.tokenizer)
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        self._special = _any_of(token.content for token in added if token.special)
-        self._added = _any_of(token.content for token in added)  # also <tool_response> and such
+        self.is_raw, added = (
+            files.template.startswith(RAW),
+            self._tokenizer.get_added_tokens_decoder(),
+        )
+        spellings = {token.content for token in added.values()}
+        self._added = _any_of(spellings)  # also <tool_response> and such
+        # Pairs like <think> and </think> are part of a reply, even if they are special tokens.
+        pairs = [(x, f"</{x[1:]}") for x in spellings - {*files.named_tokens.values()}]
+        tags = {tag for pair in pairs if pair[1] in spellings for tag in pair}
+        self._silent = {i for i, x in added.items() if x.special and x.content not in tags}
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -105,40 +84,66 @@ class Chat:
         self.knows_thinking = opening != self._render(_HELLO, enable_thinking=not thinking)
         self.knows_tools = bool(re.search(r"\btools\b", files.template))
         self._opens_thought = opening.rstrip().endswith("<think>")
+        # Whatever the template writes around a turn is a control token, special or not.
+        turns = {*self._added.findall(self._render([*_ANSWERED, *_HELLO]))} - tags
+        self.control = _any_of(turns | {added[i].content for i in self._silent})
 
     def prompt(
         self, messages: Messages, tools: Sequence[dict] = (), most: int = 2**40
     ) -> list[int]:
         """Of a prompt that cannot fit in `most` tokens, only enough is read to show that."""
-        messages = _map_text(messages, lambda text: _hide(self._special, text))
-        text = self._render(messages, tools=list(tools) or None)
+        if not self.is_raw:
+            messages = _map_text(messages, lambda text: _hide(self.control, text))
+        text = self.rendered(messages, tools)
         if len(text) > 32 * most and len(start := self._encode(text[: 32 * most])) > 2 * most:
             return start
         return self._encode(text)
 
-    def observation(self, messages: Messages) -> list[int]:
+    def rendered(self, messages: Messages, tools: Sequence[dict] = ()) -> str:
+        """If the last message is the assistant's, the model is to go on from it."""
+        if messages and messages[-1]["role"] == "assistant":
+            *messages, last = messages
+            if last["content"]:
+                begun = [*messages, last | {"content": last["content"] + _REPLY}]
+                return self._render(begun, tools=list(tools) or None).rpartition(_REPLY)[0]
+        return self._render(messages, tools=list(tools) or None)
+
+    def first_words(self, messages: Messages) -> str:
+        """What the prompt has already said of the first reply."""
+        if messages[-1]["role"] == "assistant":
+            return messages[-1]["content"]
+        return "<think>\n" * (self.is_raw and messages[-1]["content"].rstrip().endswith("<think>"))
+
+    def observation(self, messages: Messages, tools: Sequence[dict] = ()) -> list[int]:
         """The tokens between a reply's end token and the next reply.
 
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
         messages = _map_text(messages, lambda text: _hide(self._added, text))
-        text = self._render([*_HELLO, {"role": "assistant", "content": _REPLY}, *messages])
+        text = self._render([*_ANSWERED, *messages], tools=list(tools) or None)
         tokens = self._encode(text.partition(_REPLY)[2])
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]
         return tokens[closers[0] + 1 :] if closers else tokens
 
-    def reply(self, tokens: list[int]) -> str:
-        text = self._tokenizer.decode([t for t in tokens if t not in self.files.end_tokens])
-        return f"<think>\n{text}" if self._opens_thought else text
+    def end_of_turn(self) -> int | None:
+        """The control token with which the template closes a reply, if it has one."""
+        after = self._render(_ANSWERED, add_generation_prompt=False).partition(_REPLY)[2]
+        closer = self.control.match(after.lstrip())
+        return self._tokenizer.token_to_id(closer[0]) if closer else None
+
+    def reply(self, tokens: list[int], first_words: str = "") -> str:
+        spoken = [t for t in tokens if t not in self.files.end_tokens and t not in self._silent]
+        text = self._tokenizer.decode(spoken, skip_special_tokens=False)
+        return (first_words or "<think>\n" * self._opens_thought) + text
 
     def _render(self, messages: Messages, **variables: Any) -> str:
         variables = {"tools": None, "enable_thinking": self.thinking} | variables
-        return self._template.render(
-            messages=messages, add_generation_prompt=True, **self.files.named_tokens, **variables
-        )
+        variables.setdefault("add_generation_prompt", True)
+        return self._template.render(messages=messages, **self.files.named_tokens, **variables)
 
     def _encode(self, text: str) -> list[int]:
-        # add_special_tokens would put a second BOS before the template's own.
+        """add_special_tokens would put a second BOS before the template's own."""
+        text = text.encode(errors="replace").decode()  # the tokenizer rejects lone surrogates
         if _BREAK not in text:
             return self._tokenizer.encode(text, add_special_tokens=False).ids
         tokens = []
@@ -165,7 +170,6 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _hide(tokens: re.Pattern[str], text: str) -> str:
-    text = text.encode(errors="replace").decode()  # the tokenizer rejects lone surrogates
     return tokens.sub(lambda match: _BREAK.join(match[0]), text)
 
 

@@ -21,8 +21,8 @@ from tandem_rl.model import attention, placement
 from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.prefix_tree import Pack
-from tandem_rl.model.pretrained import Tensors
 from tandem_rl.model.products import in_pieces, project
+from tandem_rl.model.tensor_files import Tensors
 
 Attend = Callable[[int, Array, Array, Array], Array]  # (layer, q, k, v) to [T, H, D]
 Rope = tuple[Array, Array]  # the cosines and sines of each token's position, [T, 1, D / 2]

@@ -28,6 +28,13 @@ class Architecture:
     biased: tuple[str, ...]  # the projections that have a bias
     qk_norm: bool
 
+    def check_tokens(self, tokens: Any) -> None:
+        if (largest := np.max(tokens, initial=0)) >= self.vocabulary:
+            raise UserError(
+                f"the tokenizer gave token {largest}, but the model's embedding has only "
+                f"{self.vocabulary} rows (vocab_size). Resize it with resize_token_embeddings"
+            )
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, under its Hugging Face name. Matrices are [out, in]."""
         q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim

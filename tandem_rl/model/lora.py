@@ -6,10 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from tandem_rl.console import UserError
 from tandem_rl.model.families import PROJECTIONS, Architecture
-from tandem_rl.model.pretrained import Tensors, write_tensors
+from tandem_rl.model.tensor_files import TensorFiles, Tensors, read_json, write_tensors
 
-WRITTEN = ("adapter_model.safetensors", "adapter_config.json")  # by `export`
+CONFIG = "adapter_config.json"
+WRITTEN = ("adapter_model.safetensors", CONFIG)  # by `export`
+# PEFT's options that change what the stored matrices mean.
+_UNSUPPORTED = (
+    "use_dora rank_pattern alpha_pattern layer_replication alora_invocation_tokens".split()
+)
 
 
 def _pair(name: str) -> tuple[str, str]:
@@ -46,6 +52,26 @@ def merged(
         yield name, tensor
 
 
+def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float]:
+    """PEFT's adapters, and their scale."""
+    config = read_json(folder / CONFIG)
+    odd = [name for name in _UNSUPPORTED if config.get(name)]
+    odd += [str(config.get("peft_type"))] * (config.get("peft_type") != "LORA")
+    start = config.get("init_lora_weights", True)  # some ways to start also change the base
+    odd += [start] * (start not in (True, False, "gaussian", "eva", "orthogonal"))
+    if not odd:
+        stored, prefix = TensorFiles(folder, WRITTEN[0]), "base_model.model."
+        possible, names = shapes(arch, config["r"]), [n.removeprefix(prefix) for n in stored.where]
+        odd = [name for name in names if name not in possible]
+    if odd:
+        raise UserError(
+            f"the adapter {folder} uses {odd[0]}; merge it with PEFT's merge_and_unload"
+        )
+    adapters = stored.each({name: possible[name] for name in names}, prefix)
+    scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+    return {name: tensor.astype(np.float32) for name, tensor in adapters}, scale
+
+
 def export(
     folder: Path, adapters: dict[str, np.ndarray], base: str, rank: int, scale: float
 ) -> None:
@@ -60,4 +86,4 @@ def export(
         "lora_alpha": scale * rank,
         "target_modules": PROJECTIONS,
     }
-    (folder / "adapter_config.json").write_text(json.dumps(description, indent=2))
+    (folder / CONFIG).write_text(json.dumps(description, indent=2))

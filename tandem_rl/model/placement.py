@@ -152,7 +152,24 @@ class Model:
 
     def rounded(self, weight: Array) -> Array:
         """The one rule by which a weight becomes the policy's. Norms and biases stay float32."""
-        return weight.astype(self.dtype if weight.ndim > 1 else "float32")
+        narrow = self.dtype == "bfloat16" and weight.ndim > 1
+        return dithered(weight) if narrow else weight.astype("float32")
+
+
+@jax.jit
+def dithered(matrix: Array) -> Array:
+    """To bfloat16: adds 16 bits hashed from each weight's index, and drops the low 16.
+
+    Published weights lie on bfloat16's grid, so rounding to nearest would hide every one until it
+    had moved half a spacing. This way a move of a tenth of a spacing shows in a tenth of the
+    weights. The bits are fixed, so a weight that has not moved stays put, and deltas stay sparse.
+    """
+    rows, columns = (jax.lax.broadcasted_iota("uint32", matrix.shape, axis) for axis in (0, 1))
+    mixed = rows * np.uint32(matrix.shape[1]) + columns
+    for factor in (0x9E3779B1, 0x85EBCA6B):
+        mixed = (mixed ^ mixed >> 15) * np.uint32(factor)
+    bits = jax.lax.bitcast_convert_type(matrix.astype("float32"), "uint32") + (mixed >> 16)
+    return jax.lax.bitcast_convert_type((bits >> 16).astype("uint16"), "bfloat16")
 
 
 def _put(x: np.ndarray, sharding: NamedSharding) -> Array:

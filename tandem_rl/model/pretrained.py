@@ -1,78 +1,188 @@
-"""Hugging Face model folders: reading one, and writing one that transformers or PEFT loads."""
+"""What --model_id names, and writing a folder that transformers loads.
 
+A model's folder means what it means to transformers. An adapter's folder, or a run's checkpoint,
+is its base model with other weights.
+"""
+
+import contextlib
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from tandem_rl.console import UserError
-from tandem_rl.model import families
+from tandem_rl.model import chat_files, families, lora
+from tandem_rl.model.chat import ChatFiles
+from tandem_rl.model.chat_files import TEMPLATES
+from tandem_rl.model.families import EMBEDDING, HEAD
+from tandem_rl.model.tensor_files import (
+    INDEX,
+    TensorFiles,
+    Tensors,
+    checksum,
+    read_json,
+    write_tensors,
+)
 
-Tensors = Iterable[tuple[str, np.ndarray]]
-SHARD_BYTES = 2**31  # about the most that writing holds in host memory
-_INDEX = "model.safetensors.index.json"
+MARK = ".tandem"  # in an exported folder: Tandem wrote it, and it was trained with these flags
 _COMPANIONS = (
     "generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json "
     "added_tokens.json vocab.json merges.txt tokenizer.model chat_template.jinja chat_template.json"
-).split()
-WRITTEN = ("model*.safetensors", _INDEX, "config.json", *_COMPANIONS)  # by `export`
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The file's content; empty if there is no such file."""
-    try:
-        return json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}); restore the file") from None
+).split() + [TEMPLATES]
+WRITTEN = ("model*.safetensors", INDEX, "config.json", MARK, *_COMPANIONS)  # by `export`
 
 
 class Pretrained:
+    folder: Path  # which has the tokenizer
+    config: dict[str, Any]
+    tensors: Callable[[], Tensors]
+    files: list[Path]  # those that decide what the model is and how it is spoken to
+
     def __init__(self, model_id: str, revision: str | None = None) -> None:
-        self.folder, self.revision = Path(model_id).expanduser(), None
-        if not self.folder.is_dir():
-            self.folder = _download(model_id, revision)
-            self.revision = self.folder.name  # the hub's cache names a snapshot for its commit
-        self.config = read_json(self.folder / "config.json")
-        if "model_type" not in self.config and (self.folder / "model").is_dir():
-            raise UserError(f"{self.folder} is a run's folder; its model is {self.folder}/model")
-        if not self.config:
-            raise UserError(f"{self.folder} has no config.json; give a model's own folder")
-        self.arch = families.read(self.config)
-
-    def tensors(self) -> Tensors:
-        return read_tensors(self.folder, self.arch.shapes())
-
-    def files(self) -> list[Path]:
-        """Those that decide what the model is and how it is spoken to."""
-        shards = sorted(set(read_json(self.folder / _INDEX).get("weight_map", {}).values()))
-        names = ["config.json", *_COMPANIONS, *(shards or ["model.safetensors"])]
-        return [self.folder / name for name in names if (self.folder / name).exists()]
-
-    def export(self, folder: Path, tensors: Tensors, dtype: str) -> None:
-        write_tensors(
-            folder, ((name, tensor.astype(dtype, copy=False)) for name, tensor in tensors)
+        given, self.revision = Path(model_id).expanduser(), None
+        self.name = (
+            str(given.resolve()) if given.is_dir() else model_id
+        )  # which works from anywhere
+        if not given.is_dir():
+            given = _download(model_id, revision)
+            self.revision = given.name  # the hub's cache names a snapshot for its commit
+        given, is_adapter = given.resolve(), (given / lora.CONFIG).exists()
+        self.trained_with = _flags_of_run(given)
+        self._template = (
+            "" if (given / "tokenizer.json").exists() else self.trained_with.get("template", "")
         )
+        if (given / "state.json").exists() and not (given / "config.json").exists():
+            self._open_checkpoint(given)
+        elif is_adapter and not (given / "config.json").exists():
+            self._inherit(read_json(given / lora.CONFIG).get("base_model_name_or_path"), given)
+            self.folder = given if (given / "tokenizer.json").exists() else self.folder
+        else:
+            self._open_model(given)
+        if is_adapter:
+            self._merge(*lora.read(given, self.arch))
+            self.files += [given / name for name in lora.WRITTEN]
+
+    @property
+    def arch(self) -> families.Architecture:
+        return families.read(self.config)
+
+    def chat(self, choice: str = "") -> ChatFiles:
+        """`choice` is --chat_template. A checkpoint keeps the template that its run was given."""
+        return chat_files.read(self.folder, self.config, choice, self._template)
+
+    def _open_model(self, folder: Path) -> None:
+        self.folder, self.config = folder, read_json(folder / "config.json")
+        if "model_type" not in self.config and "dataset_sha256" in self.config:
+            raise UserError(
+                f"{folder} is a run's folder; give {folder}/model, or one of its checkpoints"
+            )
+        if not self.config:
+            raise UserError(f"{folder} has no config.json; give a model's own folder")
+        tied = self.arch.tied
+        stored = TensorFiles(folder, self.config.pop("transformers_weights", "model.safetensors"))
+        # Of two tied tensors, a file may keep either. If it has both and they differ, untie them.
+        names = {EMBEDDING: HEAD} if tied and EMBEDDING not in stored.where else {}
+        if tied and stored.where.keys() >= {EMBEDDING, HEAD}:
+            self.config["tie_word_embeddings"] = np.array_equal(
+                stored.get(EMBEDDING), stored.get(HEAD)
+            )
+        shapes = self.arch.shapes()
+        self.tensors = lambda: ((n, stored.get(names.get(n, n), shapes[n])) for n in shapes)
+        self.files = [folder / "config.json", *_companions(folder), *stored.paths]
+
+    def _open_checkpoint(self, folder: Path) -> None:
+        run, stored = self.trained_with, TensorFiles(folder)
+        for name, crc in read_json(folder / "state.json").get("files", {}).items():
+            if checksum(folder / name) != crc:
+                raise UserError(f"{folder / name} is damaged; use another checkpoint")
+        if not run:
+            raise UserError(f"{folder} needs its run's config.json, two folders up; put it back")
+        exported, rank = folder.parents[1] / "model", run["lora_rank"]
+        try:
+            self._inherit(run.get("model_name", run["model_id"]), folder, run.get("revision"))
+        except UserError:
+            if rank or not exported.is_dir():
+                raise
+            self._inherit(str(exported), folder)  # only its config and tokenizer are needed
+        if rank:
+            adapters = dict(stored.each(lora.shapes(self.arch, rank), "master/"))
+            self._merge(adapters, (run["lora_alpha"] or 2 * rank) / rank)
+        else:
+            self.tensors = lambda: stored.each(self.arch.shapes(), "master/")
+        self.files += stored.paths
+
+    def _inherit(self, base_id: str | None, near: Path, revision: str | None = None) -> None:
+        """A relative path was typed in some folder above `near`, most likely."""
+        if not base_id:
+            raise UserError(f"{near} does not name its base model; set base_model_name_or_path")
+        nearby = (p / base_id for p in (*near.parents, Path()) if (p / base_id).is_dir())
+        try:
+            base = Pretrained(str(next(nearby, base_id)), revision)
+        except (UserError, RecursionError) as error:
+            raise UserError(f"{near} needs its base model: {error!s:.600}") from None
+        self.folder, self.config, self.tensors, self.files = (
+            base.folder,
+            base.config,
+            base.tensors,
+            base.files,
+        )
+
+    def _merge(self, adapters: dict[str, np.ndarray], scale: float) -> None:
+        base = self.tensors
+        self.tensors = lambda: lora.merged(base(), adapters, scale)
+
+    def export(self, folder: Path, tensors: Tensors, dtype: str, chat: ChatFiles) -> None:
+        """It has the template that the run used, and `generate` stops where the run did."""
+        write_tensors(folder, ((name, x.astype(dtype, copy=False)) for name, x in tensors))
+        for path in _companions(self.folder):
+            (copy := folder / path.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+        ids = {f"{n}_token_id": self.config.get(f"{n}_token_id") for n in ("bos", "pad")}
+        generation = read_json(folder / "generation_config.json") or ids
+        generation |= {"eos_token_id": chat.end_tokens}
         config = self.config | {"dtype": dtype, "torch_dtype": dtype}
-        (folder / "config.json").write_text(json.dumps(config, indent=2))
-        for name in _COMPANIONS:
-            if (self.folder / name).exists():
-                shutil.copyfile(self.folder / name, folder / name)
+        for name, content in (("config.json", config), ("generation_config.json", generation)):
+            (folder / name).write_text(json.dumps(content, indent=2))
+        if chat_files.own_template(folder) != chat.template:
+            shutil.rmtree((folder / TEMPLATES).parent, ignore_errors=True)
+            (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+
+
+def _companions(folder: Path) -> list[Path]:
+    return [path for pattern in _COMPANIONS for path in sorted(folder.glob(pattern))]
+
+
+def _flags_of_run(folder: Path) -> dict[str, Any]:
+    """Of the run that wrote this folder, if one did. The first release kept them only above it."""
+    is_checkpoint = (folder / "state.json").exists()
+    if (
+        own := read_json(folder / "state.json").get("run")
+        if is_checkpoint
+        else read_json(folder / MARK)
+    ):
+        return own
+    above = folder.parent.parent if is_checkpoint else folder.parent
+    run = (
+        read_json(above / "config.json")
+        if is_checkpoint or folder.name in ("model", "adapter")
+        else {}
+    )
+    return run if "dataset_sha256" in run else {}
 
 
 def _download(model_id: str, revision: str | None) -> Path:
     import huggingface_hub.constants  # slow to import, and workers never need it
+    import huggingface_hub.errors
 
     try:
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # refuse before fetching gigabytes
-            config = huggingface_hub.hf_hub_download(model_id, "config.json", revision=revision)
-            families.read(read_json(Path(config)))
-        files = ["config.json", "model*.safetensors", _INDEX, *_COMPANIONS]
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):  # an adapter
+                config = huggingface_hub.hf_hub_download(model_id, "config.json", revision=revision)
+                families.read(read_json(Path(config)))
+        files = ["config.json", "model*.safetensors", INDEX, *_COMPANIONS, *lora.WRITTEN]
         found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
         return Path(found)
     except UserError:
@@ -82,43 +192,3 @@ def _download(model_id: str, revision: str | None) -> Path:
             f"--model_id {model_id!r} is not a folder, and the Hugging Face hub did not serve it "
             f"({str(error).strip().splitlines()[0]}). Check the name; gated models need HF_TOKEN"
         ) from None
-
-
-def read_tensors(
-    folder: Path, shapes: dict[str, tuple[int, ...]]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the tensors named in `shapes`, one at a time."""
-    index = read_json(folder / _INDEX).get("weight_map", {})
-    for name, shape in shapes.items():
-        path = folder / index.get(name, "model.safetensors")
-        try:
-            with safe_open(path, framework="numpy") as file:
-                tensor = file.get_tensor(name)
-        except (SafetensorError, OSError) as error:
-            raise UserError(f"cannot read {name} from {path}: {error}") from None
-        if tensor.shape != shape:
-            raise UserError(f"{name} in {path} is {tensor.shape}, but config.json implies {shape}")
-        yield name, tensor
-
-
-def write_tensors(folder: Path, tensors: Tensors, stem: str = "model") -> None:
-    shard: dict[str, np.ndarray] = {}
-    index: dict[str, str] = {}
-
-    def flush(file: str) -> None:
-        try:
-            save_file(shard, folder / file, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {folder / file}: {error}") from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes it private
-        index.update(dict.fromkeys(shard, file))
-        shard.clear()
-
-    for name, tensor in tensors:
-        if stem == "model" and sum(held.nbytes for held in shard.values()) >= SHARD_BYTES:
-            flush(f"model-{len(index):05d}.safetensors")
-        shard[name] = np.ascontiguousarray(tensor)
-    if not index:
-        return flush(f"{stem}.safetensors")
-    flush(f"model-{len(index):05d}.safetensors")
-    (folder / _INDEX).write_text(json.dumps({"metadata": {}, "weight_map": index}, indent=2))

@@ -120,6 +120,7 @@ class Sampler:
                 f"{self._longest}. Lower --max_response_length, or give the worker more devices "
                 "with --mesh_fsdp"
             )
+        self.model.arch.check_tokens(tokens)
         request = _Request(sequence, np.asarray(tokens, np.int32), stop, deadline)
         request.future.set_running_or_notify_cancel()  # to cancel it, release the sequence
         self._inbox.put(request)

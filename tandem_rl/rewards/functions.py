@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import math
+import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,19 +18,22 @@ from tandem_rl.rewards import conventions
 from tandem_rl.rewards.pool import Pool
 
 Played = tuple[Episode, int, Any]  # with how many of its messages are the prompt, and its task
+_SYMBOLIC = "tandem_rl.rewards.symbolic:same_formula"
 
 
 class RewardFunctions:
     """Each is called once for a group. Those that cannot leave this process run on its threads."""
 
-    def __init__(self, specs: tuple[str, ...], threads: calls.Threads) -> None:
+    def __init__(self, specs: tuple[str, ...], task: str, threads: calls.Threads) -> None:
         self._specs = specs or ("task",)
         self._names, self._threads = user_code.reward_names(self._specs), threads
         self._pools: dict[str, Pool] = {}
+        self._starting = threading.Lock()
         self._here: dict[str, Callable] = {}  # by name
         by_folder: dict[Any, list[str]] = {}  # so that each folder's `helper.py` is its own
+        stay = [spec for spec in specs if isinstance(spec, Given) or _may_share_state(spec, task)]
         for spec in specs:
-            if spec != "task" and not isinstance(spec, Given):
+            if spec not in ("task", *stay):
                 path = user_code.source_file(spec)
                 by_folder.setdefault(path and path.parent, []).append(spec)
         with contextlib.ExitStack() as unless_all_is_well:
@@ -36,7 +41,7 @@ class RewardFunctions:
             for together in by_folder.values():
                 self._pools |= dict.fromkeys(together, Pool(together))
             for name, spec in zip(self._names, self._specs, strict=True):
-                if isinstance(spec, Given) or (spec != "task" and spec in self._pools[spec].live):
+                if spec in stay or (spec != "task" and spec in self._pools[spec].live):
                     self._here[name] = user_code.load(spec)
             unless_all_is_well.pop_all()
         if self._here and "math_verify" in sys.modules:
@@ -72,9 +77,25 @@ class RewardFunctions:
             terms = [weights.get(n, 1) * r for n, r in episode.rewards.items() if r is not None]
             episode.reward = math.fsum(terms) if terms else None
 
+    def same_formula(self, reply: str, gold: Any, seconds: float) -> float:
+        """For the math task, on an episode's thread. Its helper starts when it is first needed."""
+        with self._starting:
+            if _SYMBOLIC not in self._pools:
+                self._pools[_SYMBOLIC] = Pool([_SYMBOLIC])
+        lists = {"prompts": [""], "completions": [reply], "answer": [gold]}
+        request = {"lists": lists, "replies": [reply], "progress": {}}
+        return self._pools[_SYMBOLIC].call(_SYMBOLIC, request, seconds)["scores"][0]
+
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+
+
+def _may_share_state(reward: str, task: str) -> bool:
+    """It may read what the task left in a module that both use. A need for signals comes first."""
+    own = user_code.files_of(reward)
+    needs_main = any(re.search(rb"math_verify|\bsignal\.", path.read_bytes()) for path in own)
+    return not needs_main and bool({*own} & {*user_code.files_of(task)})
 
 
 def penalize(cut_short: list[Episode], group: list[Episode]) -> None:

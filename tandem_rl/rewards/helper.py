@@ -20,11 +20,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from tandem_rl import user_code
 from tandem_rl.console import described
 from tandem_rl.rewards import conventions
 
 GLANCE_SECS = 0.05
+LARGE_IMPORT_BYTES = 2**28
+
+
+def _holdings() -> tuple[int, int]:
+    """This process's open files, and its bytes of memory."""
+    process = psutil.Process()
+    return process.num_fds(), process.memory_info().rss
 
 
 def _outline(value: Any, modules: set[str], depth: int = 4) -> Any:
@@ -46,7 +55,8 @@ def _outline(value: Any, modules: set[str], depth: int = 4) -> Any:
         isinstance(value, type) and value.__module__ in modules
     ):
         inside = [*getattr(value, "__dict__", {}).values()]
-    parts = [_outline(item, modules, depth - 1) for item in islice(inside, 500)] if depth else []
+    most = 500 if depth == 4 else 4 if isinstance(value, list | tuple | set | deque) else 30
+    parts = [_outline(item, modules, depth - 1) for item in islice(inside, most)] if depth else []
     return len(inside), parts, None if inside or isinstance(value, dict) else id(value)
 
 
@@ -55,14 +65,17 @@ class Helper:
         self._link, self._sending = link, threading.Lock()
         self._loop, self._inbox = asyncio.new_event_loop(), asyncio.Queue[dict]()
         self._in_call, self._busy_with = threading.Event(), None
-        self.uses_signals, self._keeps_state, set_handler = False, False, signal.signal
+        self.uses_signals, set_handler = False, signal.signal
 
         def noted(*args: Any) -> Any:
             self.uses_signals = True
             return set_handler(*args)
 
         signal.signal = noted  # type: ignore[assignment]
+        files, memory = _holdings()
         self.functions = {spec: user_code.load(spec) for spec in specs}
+        # A log, a port or a model that the import opened must not be opened by a second helper.
+        self._keeps_state = _holdings()[0] > files or _holdings()[1] > memory + LARGE_IMPORT_BYTES
         self._modules = {getattr(f, "__module__", "") for f in self.functions.values()}
         self._modules |= user_code.imported_modules()
         self._at_first = self._state()

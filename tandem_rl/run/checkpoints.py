@@ -4,6 +4,7 @@ One appears by a single rename, after its content is on disk. It records how lon
 and resuming cuts them back to that, so each step ends up in them exactly once.
 """
 
+import contextlib
 import json
 import shutil
 import zlib
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tandem_rl.console import UserError, warn
 from tandem_rl.episode import FORMAT
-from tandem_rl.model.pretrained import Tensors, write_tensors
+from tandem_rl.model.tensor_files import Tensors, checksum, write_tensors
 from tandem_rl.run import files
 
 State = dict[str, Any]
@@ -37,7 +38,7 @@ def write(run: Path, state: State, tensors: Tensors) -> tuple[Path, State]:
     folder = run / "checkpoints" / f"step-{state['step']:09d}"
     with files.atomically(folder, WRITTEN) as draft:
         write_tensors(draft, tensors)
-        state = state | {"files": {path.name: files.checksum(path) for path in draft.iterdir()}}
+        state = state | {"files": {path.name: checksum(path) for path in draft.iterdir()}}
         amend(draft, state)
     return folder, state
 
@@ -57,7 +58,7 @@ def read(folder: Path) -> State:
     if not intact or ("crc32" not in state and state.keys() != _UNSEALED):
         raise ValueError("state.json has changed")
     for name, crc in state.get("files", {}).items():
-        if files.checksum(folder / name) != crc:
+        if checksum(folder / name) != crc:
             raise ValueError(f"{name} has changed")
     for path in [*folder.glob("model*.safetensors")] or [folder / "model.safetensors"]:
         with safe_open(path, framework="numpy"):  # without checksums, this finds a short file
@@ -101,6 +102,18 @@ def tidy(run: Path, resumed: Path | None) -> None:
             folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
 
 
-def prune(run: Path, keep: int) -> None:
+def best(run: Path, exam: str | None) -> tuple[Path, list[float]] | None:
+    """The checkpoint that scored highest on these held-out problems; of equals, the newest."""
+    scored = []
+    for folder in listed(run):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            state = json.loads((folder / "state.json").read_bytes())
+            scored += [([*state["score"]], folder)] * (state["exam"] == exam)
+    return max(scored)[::-1] if scored else None
+
+
+def prune(run: Path, keep: int, exam: str | None) -> None:
+    spared = (best(run, exam) or [None])[0]
     for folder in listed(run)[:-keep]:
-        files.discard(folder, WRITTEN)
+        if folder != spared:
+            files.discard(folder, WRITTEN)

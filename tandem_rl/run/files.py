@@ -1,11 +1,9 @@
 """Writing that survives a crash, and deleting that spares whatever Tandem did not write."""
 
 import contextlib
-import fnmatch
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,15 +19,6 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def checksum(*paths: Path) -> int:
-    crc = 0
-    for path in paths:
-        with path.open("rb") as file:
-            while block := file.read(2**22):
-                crc = zlib.crc32(block, crc)
-    return crc
 
 
 def as_json(value: dict[str, Any]) -> str:
@@ -53,11 +42,12 @@ def unused(path: Path) -> Path:
 
 def discard(folder: Path, ours: Collection[str]) -> None:
     """Deletes the files that match `ours`, and the folder if nothing else is in it."""
-    for path in sorted(folder.glob("*"), key=lambda path: path.suffix != ".json"):
-        if any(fnmatch.fnmatch(path.name, pattern) for pattern in ours):
-            path.unlink()  # descriptions go first, so what a crash leaves is plainly incomplete
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+    found = {path for pattern in ours for path in folder.glob(pattern)}
+    for path in sorted(found, key=lambda path: path.suffix != ".json"):
+        path.unlink()  # descriptions go first, so what a crash leaves is plainly incomplete
+    for emptied in sorted({folder, *(path.parent for path in found)}, reverse=True):
+        with contextlib.suppress(OSError):
+            emptied.rmdir()
 
 
 @contextlib.contextmanager
@@ -68,12 +58,13 @@ def atomically(folder: Path, ours: Collection[str]) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
-        for path in (*draft.iterdir(), draft):
+        for path in (*draft.rglob("*"), draft):
             sync(path)
         discard(folder, ours)
         if folder.exists():  # someone has put files of their own there
-            for path in sorted(draft.iterdir(), key=lambda path: path.suffix == ".json"):
-                shutil.move(path, folder / path.name)
+            for path in sorted(draft.rglob("*.*"), key=lambda path: path.suffix == ".json"):
+                (target := folder / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+                shutil.move(path, target)
         else:
             draft.rename(folder)
         sync(folder.parent)

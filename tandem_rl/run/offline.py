@@ -1,6 +1,8 @@
 """--evaluate and --score, which measure a model with no trainer."""
 
 import asyncio
+import itertools
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
@@ -11,16 +13,14 @@ import numpy as np
 import comms
 from tandem_rl import calls, episode
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, described, progress, say, warn
+from tandem_rl.console import UserError, described, one_line, progress, say, warn
 from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode, Group
 from tandem_rl.model import decoder, devices, prefix_tree
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.model.sampler import SamplerError
-from tandem_rl.run import files, metrics
-
-BAD_ROWS = 20  # so many, if they are most of those played, end an evaluation
+from tandem_rl.run import files, metrics, patience
 
 
 def load(config: Config, split: Literal["tokens", "heads"]) -> tuple[Pretrained, Model, Weights]:
@@ -66,35 +66,56 @@ async def evaluate(
     room = asyncio.Semaphore(max(2 * config.decode_slots // samples, 1))
     tally = metrics.Evaluation(config.max_prompt_length, config.pass_reward)
 
-    async def play_row(row: int) -> Group:
+    good_row, last_success, fates = None, time.monotonic(), list[bool]()
+
+    async def attempt(row: int) -> list[Episode] | Exception:
+        nonlocal good_row, last_success
         ticket = comms.Ticket(row, problems[row], samples, config.temperature, [config.seed, row])
-        group = Group(row, row, config.worker_index or 0, 0, [])
-        for pause in (1, 4, 0):  # a failure may be a passing one
-            try:
-                group.episodes, group.bad_rows = await play(ticket), ()
+        try:
+            episodes = await play(ticket)
+        except SamplerError:
+            raise
+        except Exception as error:
+            return error
+        good_row, last_success = row, time.monotonic()
+        return episodes
+
+    async def play_row(row: int) -> Group:
+        """As in the ledger, a failure counts against a row only if another row then works."""
+        group, strikes = Group(row, row, config.worker_index or 0, 0, []), 0
+        for tries in itertools.count():
+            if not isinstance(outcome := await attempt(row), Exception):
+                group.episodes = outcome
                 break
-            except SamplerError:
-                raise
-            except Exception as error:
-                group.episodes = [Episode(status="failed", error=described(error))] * samples
+            if not tries:
+                began = time.monotonic()
+                warn(f"row {row} failed, and will be tried again: {one_line(outcome):.300}")
+            await asyncio.sleep(min(0.25 * 2**tries, 30))
+            other = problems.draw(0, row, tries + 1) if good_row is None else good_row
+            if (strikes := strikes + isinstance(await attempt(other), list)) == 2:
+                group.episodes = [Episode(status="failed", error=described(outcome))] * samples
                 group.bad_rows = (row,)
-                await asyncio.sleep(pause)
+                break
+            waited = time.monotonic() - max(last_success, began)
+            if waited > patience.outage_secs(good_row is not None):
+                raise UserError(f"every row keeps failing. Row {row}:\n{described(outcome)}")
         room.release()
         return group
 
     def note(group: Group) -> None:
         file.writelines(line + "\n" for line in group.log_lines(0, config.temperature))
         tally.add(group)
+        fates.append(bool(group.bad_rows))
         if group.bad_rows:
             what = f"row {group.row} of {problems.name} keeps failing"
-            if tally.totals["rows_failed"] >= max(BAD_ROWS, group.row // 2 + 1):
+            if patience.is_widespread(sum(fates), len(fates), len(problems)):
                 raise UserError(f"{what}, as most do:\n{group.episodes[0].error}")
             warn(f"{what}, so it is counted as a miss:\n{group.episodes[0].error}")
 
     with log.open("w") as file:
         async with calls.in_background() as start:
             playing: deque[asyncio.Task] = deque()
-            for row in progress(range(len(problems)), unit="problem"):
+            for row in progress(problems.usable, unit="problem"):
                 await room.acquire()
                 playing.append(start(play_row(row)))
                 while playing and playing[0].done():
@@ -104,7 +125,11 @@ async def evaluate(
     result = tally.result()
     if skipped := result["prompts_skipped"]:
         warn(f"{skipped} prompts are over --max_prompt_length {config.max_prompt_length}: skipped")
-    return {"dataset": problems.name} | result | {"k": samples, "pass@k": result[f"pass@{samples}"]}
+    return (
+        {"dataset": problems.name, "rows_ungradable": problems.skipped}
+        | result
+        | {"k": samples, "pass@k": result[f"pass@{samples}"]}
+    )
 
 
 def score(config: Config) -> metrics.Line:

@@ -13,15 +13,18 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.data import problems
 from tandem_rl.episode import Episode, Group
-from tandem_rl.model import lora, pretrained
-from tandem_rl.model.chat import ChatFiles
-from tandem_rl.model.pretrained import Pretrained, Tensors
+from tandem_rl.model import lora, placement, pretrained
+from tandem_rl.model.chat import Chat
+from tandem_rl.model.pretrained import MARK, Pretrained
+from tandem_rl.model.tensor_files import TensorFiles, Tensors, checksum
 from tandem_rl.rewards.conventions import check_signatures
-from tandem_rl.run import checkpoints, files, metrics
+from tandem_rl.run import checkpoints, files, metrics, preview, report
 from tandem_rl.run.charts import Charts
-from tandem_rl.run.folder import MARK, RunFolder
+from tandem_rl.run.folder import RunFolder
 from tandem_rl.run.metrics import Line, Tally
 from tandem_rl.run.report import Report
+
+SAMPLE_EVERY = 5  # steps
 
 
 class Run:
@@ -37,28 +40,28 @@ class Run:
             check_signatures(config.reward, rows.columns)
         self.folder = RunFolder(config)
         state = self.folder.state
-        self.step, self.updates, self._evaluated = (
-            state["step"],
-            state["updates"],
-            state["evaluated"],
-        )
-        self._exam = self.held_out and f"{self.held_out.fingerprint()} {config.pass_reward}"
+        self.step, self.updates = state["step"], state["updates"]
+        self._evaluated, self._score = state["evaluated"], state.get("score")
+        self._exam = f"{self.held_out.fingerprint} {config.pass_reward}" if self.held_out else None
         same_name = self.folder.before.get("eval_dataset") == config.eval_dataset
         if state.get("exam", self._exam if same_name else None) != self._exam:
-            self._evaluated = -1
+            self._evaluated, self._score = -1, None
 
     def find_model(self) -> None:
         pinned, model_id = self.folder.pinned, self.config.model_id
         revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
         self.source = Pretrained(model_id, revision)
-        self.chat = ChatFiles.read(self.source.folder)
+        self.chat = self.source.chat(self.config.chat_template)
+        inputs = {"dataset_sha256": self.problems and self.problems.fingerprint}
+        inputs |= {"model_name": self.source.name, "revision": self.source.revision}
+        inputs |= {"template": self.chat.template if self.config.chat_template else ""}
         self.folder.check_same_run(
-            {"dataset_sha256": self.problems and self.problems.fingerprint(), **self.code._asdict()}
-            | {
-                "model_crc32": files.checksum(*self.source.files()),
-                "revision": self.source.revision,
-            }
+            inputs | {"model_crc32": checksum(*self.source.files)} | self.code._asdict()
         )
+        if rows := self.problems or self.held_out:
+            preview.show(
+                self.config, rows, self.source, Chat(self.chat, self.config.enable_thinking)
+            )
 
     def starting_state(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """Yields (part, name, tensor). The reference model never comes from a checkpoint."""
@@ -69,10 +72,10 @@ class Run:
         if checkpoint := self.folder.checkpoint:
             say(f"resuming from {checkpoint}")
             shapes = lora.shapes(arch, c.lora_rank) if c.lora_rank else arch.shapes()
-            keys = {f"{part}/{name}": shapes[name] for name in shapes for part in checkpoints.PARTS}
-            for key, tensor in pretrained.read_tensors(checkpoint, keys):
-                part, name = key.split("/")
-                yield part, name, tensor
+            stored = TensorFiles(checkpoint)
+            for part in checkpoints.PARTS:
+                for name, tensor in stored.each(shapes, f"{part}/"):
+                    yield part, name, tensor
         else:
             fresh = (
                 lora.initial(arch, c.lora_rank, c.seed) if c.lora_rank else self.source.tensors()
@@ -119,7 +122,9 @@ class Run:
         episodes = (group.log_lines(step, c.temperature, each) for group, each in played)
         self.folder.append("episodes.jsonl", list(itertools.chain.from_iterable(episodes)))
         self._write(line)
-        self.step, self.updates = step, self.updates + line["updates"]
+        self.step, self.updates, self._score = step, self.updates + line["updates"], None
+        if step % SAMPLE_EVERY == 0 or step in (1, c.max_steps):
+            self.folder.report("samples.txt", report.best_and_worst(step, [g for g, _ in played]))
         if step in (1, c.max_steps) and not self.held_out:
             self._report.sample(step - 1, played[0][0].episodes[0])
         self._report.step(line, [group for group, _ in played])
@@ -130,12 +135,16 @@ class Run:
         assert self._report
         c, started, shown = self.config, time.monotonic(), list[Episode]()
         tally = metrics.Evaluation(c.max_prompt_length, c.pass_reward)
+        name = files.unused(self.folder.path / f"evaluations/step-{self.step}.jsonl")
+        logged: list[str] = []
         for group in groups:
             tally.add(group)
+            logged += group.log_lines(self.step, 0.0)
             shown = shown or group.episodes
+        self.folder.report(f"evaluations/{name.name}", logged)
         result = tally.result() | {"seconds": time.monotonic() - started}
         self._write(line := {"step": self.step} | {f"eval/{n}": x for n, x in result.items()})
-        self._evaluated = self.step
+        self._evaluated, self._score = self.step, [result["pass@1"], result["reward"] or 0]
         if self.step in (0, c.max_steps):
             self._report.sample(self.step, shown[0])
         self._report.evaluation(self.step, result)
@@ -150,14 +159,17 @@ class Run:
     def save(self, fetch: Callable[[str], Tensors]) -> None:
         tensors = ((f"{part}/{name}", x) for part in checkpoints.PARTS for name, x in fetch(part))
         before, counts = self.folder.state, {"step": self.step, "updates": self.updates}
-        self.folder.save(tensors, **counts, evaluated=self._evaluated, exam=self._exam)
+        self.folder.save(
+            tensors, **counts, evaluated=self._evaluated, exam=self._exam, score=self._score
+        )
         if self.folder.state is not before:
             self._charts.draw()
 
     def save_if_due(self, fetch: Callable[[str], Tensors]) -> None:
         """One that cannot be written is tried again after every step, and training goes on."""
         period = self.config.save_every_n_steps
-        if period and self.step // period > self.folder.state["step"] // period:
+        saved = self.folder.state["step"]  # if that is this step, a new score is added to it
+        if saved == self.step and self._score or period and self.step // period > saved // period:
             try:
                 self.save(fetch)
             except OSError as error:
@@ -168,13 +180,19 @@ class Run:
         self._finished = True
         if self.config.max_steps:
             self._export(fetch)
+        if best := checkpoints.best(self.folder.path, self._exam):
+            say(f"the best saved checkpoint, with held-out pass@1 {best[1][0]:.3f}, is {best[0]}")
 
     def leave(self, fetch: Callable[[str], Tensors] | None) -> None:
         """Saves a run that ends early, unless an error has left the learner in mid-step."""
         if not self._finished and self.folder.is_ours():
+            if fetch and not self.has_work:
+                return self.finish(fetch)
             if fetch:
                 self.save(fetch)
-            say(f"stopped after step {self.folder.state['step']}; the same command resumes")
+            if (saved := self.folder.state["step"]) < self.step:
+                warn(f"an update was cut short, so steps {saved + 1} to {self.step} are not saved")
+            say(f"stopped after step {saved}; the same command resumes")
 
     def _export(self, fetch: Callable[[str], Tensors]) -> None:
         c, trained = self.config, fetch("master")
@@ -183,13 +201,17 @@ class Run:
             with files.atomically(
                 self.folder.export_folder("adapter"), [*lora.WRITTEN, MARK]
             ) as to:
-                lora.export(to, adapters, c.model_id, c.lora_rank, c.lora_scale)
-                (to / MARK).touch()
+                lora.export(to, adapters, self.source.name, c.lora_rank, c.lora_scale)
+                files.write_json(to / MARK, self.folder.record)
             trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)
+        if c.export_dtype == "bfloat16":  # as the policy was rounded
+            trained = (
+                (n, np.asarray(placement.dithered(x)) if x.ndim > 1 else x) for n, x in trained
+            )
         folder = self.folder.export_folder("model")
-        with files.atomically(folder, [*pretrained.WRITTEN, MARK]) as to:
-            self.source.export(to, trained, c.export_dtype)
-            (to / MARK).touch()
+        with files.atomically(folder, pretrained.WRITTEN) as to:
+            self.source.export(to, trained, c.export_dtype, self.chat)
+            files.write_json(to / MARK, self.folder.record)
         say(f"the trained model is in {folder}")
         if (curves := self.folder.path / "curves.png").exists():
             say(f"the learning curves are in {curves}")

@@ -1,14 +1,33 @@
 """Shows a run to a person: a progress bar, a line a step, samples and warnings."""
 
 import math
+from collections.abc import Iterator
 
-from tandem_rl.console import one_line, progress, say, warn
+from tandem_rl.console import one_line, printable, progress, say, warn
 from tandem_rl.episode import Episode, Group
 from tandem_rl.run.metrics import WRONG_POLICY, Line, passed
 
 _SHOWN = {"reward": ".3f", "loss": "+.4f", "grad_norm": ".2f", "response_length": ".1f"}
 _SHOWN |= {"entropy": ".2f", "tied_groups": ".0%", "logprob_gap": ".1e", "staleness_max": "d"}
 _SHOWN |= {"seconds": ".1f"}
+
+
+def best_and_worst(step: int, groups: list[Group]) -> Iterator[str]:
+    """Lines for samples.txt, from the group whose rewards differ most."""
+
+    def reward(episode: Episode) -> float:
+        return episode.reward or 0
+
+    group = max(groups, key=lambda g: max(map(reward, g.episodes)) - min(map(reward, g.episodes)))
+    for title, choose in (("best", max), ("worst", min)):
+        episode = choose(group.episodes, key=reward)
+        yield f"=== step {step}, row {group.row}, {title}: reward {episode.reward} {episode.status}"
+        for message in episode.messages:
+            yield printable(f"--- {one_line(message.get('role')):.40}")
+            yield from (
+                f"    {line}" for line in printable(str(message.get("content"))).split("\n")
+            )
+        yield ""
 
 
 class Report:

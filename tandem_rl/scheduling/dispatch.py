@@ -17,15 +17,18 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, one_line, say, warn
 from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode, Group
+from tandem_rl.run import patience
 from tandem_rl.run.metrics import LONE_EPISODES
 from tandem_rl.scheduling.ledger import STRIKES, Ledger, Order, Ticket
 from tandem_rl.scheduling.server import Left, Server
 from tandem_rl.scheduling.weights import Publisher
 
 MAX_ATTEMPTS = 1000  # rows in a row that count as "none will do"
-OUTAGE_SECS, FIRST_OUTAGE_SECS = 900, 60  # the second, if nothing has succeeded yet
-BAD_ROWS, RECENT_ROWS = 20, 100  # so many, and most of the recent ones, is too many
-_NEWER_FLAGS = ("pass_reward",)
+RECENT_ROWS = 100  # whose fates tell whether failures are widespread
+# The first release's worker refuses flags that it does not know.
+_NEWER_FLAGS = (
+    "pass_reward dataset_config dataset_split eval_split prompt_template chat_template".split()
+)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,7 @@ class Dispatcher:
         self._fatal: BaseException | None = None
         self._source, self._said = user_code.own_source(), set[str]()
         self._bad_rows: dict[int, list[int]] = defaultdict(list)  # that each open ticket drew
-        self._was_bad: deque[bool] = deque(maxlen=RECENT_ROWS)
-        self._good_row: tuple[Problems, int] | None = None  # for probes
+        self._fates: deque[tuple[tuple[Problems, int], bool]] = deque(maxlen=RECENT_ROWS)  # bad?
         self._failing_since: float | None = None
         self.delivered = Counter[int]()  # results, by worker index
 
@@ -156,7 +158,7 @@ class Dispatcher:
         seat = seat if hello.index is None else hello.index
         self._peers[number] = peer = _Peer(index, address, host, seat, hello.room)
         settings = dataclasses.asdict(job.config)
-        if "source" not in about:  # the first release refuses flags that it does not know
+        if "source" not in about:
             settings = {name: settings[name] for name in settings if name not in _NEWER_FLAGS}
         welcome = comms.Welcome(index, settings, job.model, job.chat, job.dtype, seat, job.began)
         self._server.send(number, [welcome])
@@ -199,8 +201,7 @@ class Dispatcher:
             return
         problems, row = self._problem(ticket)
         if episodes:
-            self._good_row = problems, row
-            self._was_bad.append(False)
+            self._fates.append(((problems, row), False))
         else:
             limit = f"--max_prompt_length {self._job.config.max_prompt_length}"
             self._warn_once(
@@ -253,9 +254,9 @@ class Dispatcher:
         """Ends the run if nothing but failures has come back for a long time."""
         now, workers = time.monotonic(), self._ledger.workers.values()
         self._failing_since = self._failing_since or now
-        patience = OUTAGE_SECS if self.delivered else FIRST_OUTAGE_SECS
-        if now - self._failing_since > patience and all(w.strikes >= STRIKES for w in workers):
-            raise UserError(f"every ticket keeps failing, and has for {patience} s. {error}")
+        limit = patience.outage_secs(has_worked=bool(self.delivered))
+        if now - self._failing_since > limit and all(w.strikes >= STRIKES for w in workers):
+            raise UserError(f"every ticket keeps failing, and has for {limit} s. {error}")
 
     def _replace_bad_rows(self) -> None:
         while self._ledger.bad:
@@ -263,11 +264,13 @@ class Dispatcher:
             problems, row = self._problem(ticket)
             fate = "replaced" if ticket.held_out_row is None else "counted as a miss"
             last_line = one_line(ticket.error.strip().rpartition("\n")[2])
-            warn(f"row {row} of {problems.name} keeps failing, so it is {fate}: {last_line:.300}")
-            self._was_bad.append(True)
+            what = f"row {row} of {problems.name} keeps failing"
+            self._warn_once(f"{what}, so it is {fate}: {last_line:.300}")
+            self._fates.append(((problems, row), True))
             why = f"most rows of {problems.name} keep failing. Row {row}:\n{ticket.error}"
             why += "" if ticket.held_out_row is None else LONE_EPISODES
-            if sum(self._was_bad) >= max(BAD_ROWS, len(self._was_bad) // 2 + 1):
+            tried = len(dict(self._fates))
+            if patience.is_widespread(tried - len(self._good_rows()), tried, len(problems)):
                 raise UserError(why)
             if ticket.held_out_row is None:
                 self._bad_rows[ticket.number].append(row)
@@ -277,8 +280,11 @@ class Dispatcher:
                 group = Group(ticket.number, row, -1, self._ledger.version, failed, 0, (row,))
                 self._ledger.close(ticket, group)
 
+    def _good_rows(self) -> list[tuple[Problems, int]]:
+        return list(dict.fromkeys(row for row, is_bad in self._fates if not is_bad))
+
     def _retry(self, ticket: Ticket, why_not: str) -> None:
-        if ticket.attempt >= min(len(self._problem(ticket)[0]), MAX_ATTEMPTS):
+        if ticket.attempt >= min(len(self._problem(ticket)[0]) + patience.BAD_ROWS, MAX_ATTEMPTS):
             raise UserError(why_not)
         self._ledger.retry(ticket)
 
@@ -292,11 +298,14 @@ class Dispatcher:
     def _problem(self, ticket: Ticket) -> tuple[Problems, int]:
         job = self._job
         if job.held_out and ticket.held_out_row is not None:
-            return job.held_out, ticket.held_out_row
+            return job.held_out, job.held_out.usable[ticket.held_out_row]
         problems = job.problems or job.held_out
         assert problems
         if ticket.is_probe:
-            return self._good_row or (problems, problems.draw(job.config.seed, -ticket.number, 1))
+            good = self._good_rows() or [
+                (problems, problems.draw(job.config.seed, -ticket.number, 1))
+            ]
+            return good[ticket.number % len(good)]
         return problems, problems.draw(job.config.seed, ticket.number, ticket.attempt)
 
     def _hand_out(self) -> None:
@@ -305,7 +314,8 @@ class Dispatcher:
         for worker, ticket, _ in self._ledger.assign(time.monotonic()):
             problems, row = self._problem(ticket)
             temperature = c.temperature if ticket.held_out_row is None else 0.0
-            seed = [c.seed, max(ticket.number, 0), *[ticket.attempt] * bool(ticket.attempt)]
+            number = abs(ticket.number) if ticket.held_out_row is None else 0  # probes differ too
+            seed = [c.seed, number, *[ticket.attempt] * bool(ticket.attempt)]
             step = ticket.number // c.batch_size if ticket.number >= 0 else self._ledger.version
             epoch = step * c.batch_size / len(self._job.problems or problems)
             order = ticket.number, problems[row], ticket.episodes, temperature, seed

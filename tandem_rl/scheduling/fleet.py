@@ -97,4 +97,6 @@ def _listen(config: Config) -> Server:
         if not config.local_workers:
             warn(f"{address} is taken, so workers need --trainer {server.address}")
     say(f"listening for workers on {server.address}")
+    if not config.local_workers:
+        say("with --local_workers 0, start tandem-rollout or a Worker yourself")
     return server

@@ -12,7 +12,7 @@ from tandem_rl.console import UserError, described, say, warn
 from tandem_rl.scheduling.local_workers import is_local
 
 REFUSALS = 3  # in a row, since a flipped bit in the handshake looks like a wrong secret
-LONGEST_PAUSE = 30.0
+LONGEST_PAUSE, STEADY_SECS = 30.0, 5.0
 
 
 class Joiner:
@@ -29,7 +29,7 @@ class Joiner:
         """Calls `serve` for each connection, until it returns or `stop` is called."""
         pause = 0.0
         while client := self._connect(pause):
-            self._client, last_words = client, []
+            self._client, last_words, joined = client, [], time.monotonic()
             self.has_tried.set()
             try:
                 if client.welcome["kind"] != "done" and not self.stopping.is_set():
@@ -48,8 +48,9 @@ class Joiner:
                 raise
             finally:
                 client.close(*last_words)
-            # A link that breaks before the weights are through is tried ever less often.
-            pause = 0 if client.has_weights else min(2 * pause + 0.25, LONGEST_PAUSE)
+            # A link that keeps breaking early is tried ever less often.
+            lasted = client.has_weights and time.monotonic() > joined + STEADY_SECS
+            pause = 0 if lasted else min(2 * pause + 0.25, LONGEST_PAUSE)
 
     def stop(self) -> None:
         self.stopping.set()

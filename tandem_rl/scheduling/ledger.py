@@ -14,7 +14,8 @@ is judged by what that worker does with the next work that it is given.
   6. If that fails too, the row is cleared. The worker is set aside: it gets only probes, at
      growing intervals, until one succeeds. A probe is a ticket whose result nobody uses.
      An outage is just every worker set aside.
-  7. A ticket that has lost two workers is played alone. If it loses two more, its row is bad.
+  7. A ticket that has lost a worker goes to a proven one, if there is any. After two losses it is
+     played alone, by the most proven. If it loses two more, its row is bad.
   8. A ticket that takes far longer than usual is also given to an idle worker. One that is
      outrun is passed over for a while, for longer each time.
 """
@@ -47,6 +48,10 @@ class Ticket:
     losses: int = 0
     error: str = ""
 
+    @property
+    def is_suspect(self) -> bool:
+        return self.losses >= LOSSES_ALONE
+
 
 class Order(NamedTuple):
     """A ticket in one worker's hands."""
@@ -61,6 +66,7 @@ class Worker:
     room: int  # the episodes that it can hold
     orders: dict[int, Order] = field(default_factory=dict)
     load: int = 0  # their episodes
+    delivered: int = 0
     unjudged: list[Order] = field(default_factory=list)  # failures that await rule 5 or 6
     strikes: int = 0
     struck_at: float = float("-inf")
@@ -130,7 +136,7 @@ class Ledger(Generic[Result]):
         held = [order.ticket for order in orders if self._is_wanted(order.ticket)]
         for ticket in held:
             self._give_back(worker, ticket)
-            ticket.losses, ticket.error = ticket.losses + bool(error), error
+            ticket.losses, ticket.error = ticket.losses + bool(error and not ticket.holders), error
             if ticket.losses >= LOSSES_BAD:
                 self.bad.append(ticket)
         return held
@@ -147,6 +153,7 @@ class Ledger(Generic[Result]):
             allowed = f"{ticket.oldest_version} to {self.version}"
             raise ValueError(f"it used version {version}, but needs one from {allowed}")
         self._hand_in(state, number)
+        state.delivered += 1
         if order.issued > state.struck_at:  # rule 5
             for failure in state.unjudged:
                 self._strike(failure, now)
@@ -220,9 +227,8 @@ class Ledger(Generic[Result]):
             ticket = self.open.get(heapq.heappop(self._unheld))
             if not ticket or ticket.holders or ticket in self.bad:
                 continue
-            able = [worker for worker, state in free.items() if self._may_take(state, ticket)]
-            worker = min(able, key=lambda w: free[w].load, default=None)
-            if worker is None or (ticket.losses >= LOSSES_ALONE and free[worker].orders):
+            worker = self._taker(ticket, workers, free, now)
+            if worker is None or worker not in free or (ticket.is_suspect and free[worker].orders):
                 passed.add(ticket.number)
                 free.pop(worker, None)  # type: ignore[arg-type]  # it is left to finish first
                 continue
@@ -232,6 +238,19 @@ class Ledger(Generic[Result]):
         for number in passed:
             heapq.heappush(self._unheld, number)
         return orders
+
+    def _taker(
+        self, ticket: Ticket, workers: dict[int, Worker], free: dict[int, Worker], now: float
+    ) -> int | None:
+        def is_proven(state: Worker) -> bool:
+            on_time = all(now - order.issued <= self._patience for order in state.orders.values())
+            return bool(state.delivered) and on_time and self._may_take(state, ticket)
+
+        proven = [worker for worker, state in workers.items() if ticket.losses and is_proven(state)]
+        if proven and ticket.is_suspect:
+            return max(proven, key=lambda worker: workers[worker].delivered)
+        able = [w for w in proven or free if w in free and self._may_take(free[w], ticket)]
+        return min(able, key=lambda worker: free[worker].load, default=None)
 
     def _second_orders(self, workers: dict[int, Worker], now: float) -> list[Order]:
         idle = {worker: state for worker, state in workers.items() if not state.orders}
@@ -264,7 +283,7 @@ class Ledger(Generic[Result]):
 
     def _is_alone(self, state: Worker) -> bool:
         return len(state.orders) == 1 and any(
-            order.ticket.losses >= LOSSES_ALONE and self._is_wanted(order.ticket)
+            order.ticket.is_suspect and self._is_wanted(order.ticket)
             for order in state.orders.values()
         )
 

@@ -1,7 +1,8 @@
-"""The math and calculator tasks."""
+"""The math, calculator and exact tasks."""
 
 import operator
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -11,6 +12,9 @@ from tandem_rl.tasks.task import Task
 
 
 class Math(Task):
+    def __init__(self, same_formula: Callable[[str, Any], float]) -> None:
+        self.same_formula = same_formula
+
     def reset(self, row: dict[str, Any]) -> Messages:
         self.answer, self.reply = row.get("answer"), ""
         return super().reset(row)
@@ -20,7 +24,13 @@ class Math(Task):
         return None
 
     def reward(self) -> float | None:
-        return numeric_answer([self.reply], [self.answer])[0]
+        (score,) = numeric_answer([self.reply], [self.answer])
+        return self.same_formula(self.reply, self.answer) if score is None else score
+
+
+class Exact(Math):
+    def reward(self) -> float:
+        return float(without_thinking(self.reply).strip() == str(self.answer))
 
 
 class Calculator(Math):

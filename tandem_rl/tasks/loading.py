@@ -9,7 +9,7 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, warn
 from tandem_rl.model.chat import Chat
 from tandem_rl.rewards.functions import RewardFunctions
-from tandem_rl.tasks.builtin import Calculator, Math
+from tandem_rl.tasks.builtin import Calculator, Exact, Math
 from tandem_rl.tasks.environments import ToolTask
 from tandem_rl.tasks.task import Task
 
@@ -19,8 +19,16 @@ class Code:
 
     def __init__(self, own: Config) -> None:
         self.threads = calls.Threads()
-        load(own, explain=True)
-        self.rewards = RewardFunctions(own.reward, self.threads)
+        if own.task not in user_code.HARMLESS_TASKS:
+            _load(own, explain=True)
+        self.rewards = RewardFunctions(own.reward, own.task, self.threads)
+
+    def task_maker(self, config: Config) -> Callable[[], Any]:
+        """`config` is the run's, whose task may be a built-in one that this worker did not name."""
+        if task := {"math": Math, "calculator": Calculator, "exact": Exact}.get(config.task):
+            grade = functools.partial(self.rewards.same_formula, seconds=config.reward_timeout_secs)
+            return functools.partial(task, grade)
+        return _load(config)
 
     def __enter__(self) -> "Code":
         return self
@@ -30,7 +38,7 @@ class Code:
         self.threads.close()
 
 
-def load(config: Config, explain: bool = False) -> Callable[[], Any]:
+def _load(config: Config, explain: bool = False) -> Callable[[], Any]:
     """The class or factory that --task names. Refuses now what could not work later."""
     if config.task == "swe":
         from tandem_rl import swe
@@ -43,7 +51,11 @@ def load(config: Config, explain: bool = False) -> Callable[[], Any]:
         )
         make().close()
         return make
-    found = {"math": Math, "calculator": Calculator}.get(config.task) or user_code.load(config.task)
+    found = user_code.load(config.task)
+    if not callable(found):
+        raise UserError(
+            "each episode needs a task of its own, so give its class and not an instance"
+        )
     if not isinstance(found, type):
         return found
     if not hasattr(found, "reset"):
@@ -57,7 +69,7 @@ def load(config: Config, explain: bool = False) -> Callable[[], Any]:
             f"{config.task} has no reward: give it get_reward(), subclass tandem_rl.tasks.Task "
             "with a reward(), or pass --reward FILE.py:function"
         )
-    if explain and own and not wanted and not issubclass(found, Math):
+    if explain and own and not wanted:
         warn(f"--reward replaces the reward of {config.task}; to keep it too, add --reward task")
     return found
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import synthetic
 from helpers import PLUGINS, SMOL, lines, load, make_episode, slow_logprobs, steps
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from tandem_rl import user_code
-from tandem_rl.model import decoder, prefix_tree
-from tandem_rl.model.chat import Chat, ChatFiles
+from tandem_rl.model import chat_files, decoder, prefix_tree
+from tandem_rl.model.chat import Chat
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.tasks import tools
 
@@ -86,8 +86,67 @@ def test_tiny_checkpoints_match(tmp_path, family, settings, old_style):
     )
 
 
+@pytest.mark.parametrize(
+    "how", ["own head", "head only", "old index", "float16", "adapter", "adapter beside"]
+)
+def test_a_folder_means_what_it_means_to_transformers(tmp_path, how):
+    import peft
+
+    folder = synthetic.write(tmp_path / "model")
+    stored = load_file(path := folder / "model.safetensors")
+    embedding = stored["model.embed_tokens.weight"]
+    if how == "own head":
+        save_file(stored | {"lm_head.weight": embedding[::-1].copy()}, path)
+    elif how == "head only":  # as safetensors' save_model keeps tied tensors
+        stored["lm_head.weight"] = stored.pop("model.embed_tokens.weight")
+        save_file(stored, path)
+    elif how == "old index":
+        Reference.from_pretrained(folder).save_pretrained(folder, max_shard_size="30KB")
+        save_file({name: 1.2 * x for name, x in stored.items()}, path)
+    elif how == "float16":
+        Reference.from_pretrained(folder, dtype="float16").save_pretrained(folder)
+    else:
+        settings = peft.LoraConfig(
+            r=4, target_modules=["q_proj", "up_proj"], use_rslora=True, init_lora_weights=False
+        )
+        adapted = peft.get_peft_model(Reference.from_pretrained(folder), settings)
+        adapted.save_pretrained(folder := folder if "beside" in how else tmp_path / "adapter")
+    episode = make_episode([5], range(40))
+    expected = theirs(Reference.from_pretrained(folder, dtype="float32"), episode)
+    np.testing.assert_allclose(ours(folder, episode), expected, atol=1e-4)
+
+
+def test_tokens_and_templates_beside_the_tokenizer_count_and_are_exported(run_here, tmp_path):
+    folder = synthetic.write(tmp_path / "model", eos_token_id=0)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["added_tokens_decoder"] = {"258": {"content": "tea", "special": False}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "chat_template.jinja").write_text(synthetic.TEMPLATE + "\n")
+    (folder / "additional_chat_templates").mkdir()
+    for_tools = (
+        "\n{% macro n(t) %}{{ t.function.name }}{% endmacro %}{{ n(tools[0]) }}"
+        + synthetic.TEMPLATE
+    )
+    (folder / "additional_chat_templates/tool_use.jinja").write_text(for_tools)
+    for steps_so_far in (1, 2):  # the second export replaces the first
+        run_here(model_id=folder, max_steps=steps_so_far)
+    buy = user_code.load(f"{PLUGINS}:Shop")().buy
+    for each in (folder, tmp_path / "run/model"):
+        chat, tokenizer = (
+            Chat(Pretrained(str(each)).chat(), False),
+            transformers.AutoTokenizer.from_pretrained(each),
+        )
+        assert set(tokenizer.chat_template) == {"default", "tool_use"}
+        for given in ([], [tools.schema(buy)]):
+            expected = tokenizer.apply_chat_template(
+                ASKED, given or None, add_generation_prompt=True
+            )
+            assert 258 in expected["input_ids"] == chat.prompt(ASKED, given)
+    assert Reference.from_pretrained(each).generation_config.eos_token_id == [0, 257]
+
+
 def test_smollm2_matches():
-    chat = Chat(ChatFiles.read(Pretrained(SMOL).folder), False)
+    chat = Chat(Pretrained(SMOL).chat(), False)
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     prompt = chat.prompt(ASKED[1:])
     assert (
@@ -110,7 +169,7 @@ def test_chat_templates_match(tiny, tmp_path, name, thinking):
     tokenizer.add_tokens(["<think>", "</think>", "<tool_response>", "</tool_response>"])
     tokenizer.chat_template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
     tokenizer.save_pretrained(tmp_path)
-    chat = Chat(ChatFiles.read(tmp_path), thinking)
+    chat = Chat(chat_files.read(tmp_path, {}), thinking)
     assert (chat.knows_thinking, chat.knows_tools) == (name == "qwen3", name != "llama3")
 
     buy = user_code.load(f"{PLUGINS}:Shop")().buy

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 import synthetic
+from helpers import ROOT, load
 
 from tandem_rl.console import UserError
-from tandem_rl.model import families, pretrained
+from tandem_rl.model import families, tensor_files
+from tandem_rl.model.pretrained import Pretrained
 
 
 @pytest.mark.parametrize(
@@ -32,14 +34,81 @@ def test_both_config_styles_give_the_same_rope():
 
 
 def test_sharded_files_round_trip_and_damage_is_named(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(pretrained, "SHARD_BYTES", 20000)
-    source = pretrained.Pretrained(str(tiny))
-    source.export(tmp_path, source.tensors(), "float32")
+    monkeypatch.setattr(tensor_files, "SHARD_BYTES", 20000)
+    source = Pretrained(str(tiny))
+    source.export(tmp_path, source.tensors(), "float32", source.chat())
     shards = sorted(tmp_path.glob("model-*.safetensors"))
     assert len(shards) > 2
-    np.testing.assert_equal(
-        dict(pretrained.Pretrained(str(tmp_path)).tensors()), dict(source.tensors())
-    )
+    np.testing.assert_equal(weights(tmp_path), weights(tiny))
     shards[1].write_bytes(shards[1].read_bytes()[:-9])
     with pytest.raises(UserError, match=shards[1].name):
-        dict(pretrained.Pretrained(str(tmp_path)).tensors())
+        weights(tmp_path)
+
+
+def weights(folder):
+    return dict(Pretrained(str(folder)).tensors())
+
+
+def test_other_kinds_of_weight_file_are_refused_by_name(tmp_path):
+    (synthetic.write(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"only \['pytorch_model.bin'\]"):
+        weights(tmp_path)
+
+
+def test_a_token_beyond_the_embedding_is_refused(run_here, tmp_path):
+    with pytest.raises(UserError, match="token 257.*only 257 rows"):
+        run_here(model_id=synthetic.write(tmp_path / "model", vocab_size=257))
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_checkpoint_and_an_adapter_are_models_from_anywhere(
+    run_here, tiny, tmp_path, monkeypatch, lora_rank
+):
+    monkeypatch.chdir(tiny.parent)
+    run_here(model_id=tiny.name, max_steps=1, lora_rank=lora_rank, lora_alpha=lora_rank * 3 or None)
+    monkeypatch.chdir("/")
+    expected = weights(tmp_path / "run/model")
+    assert not np.allclose(
+        *(w["model.layers.0.mlp.up_proj.weight"] for w in (expected, weights(tiny)))
+    )
+    for name in ["adapter"] * bool(lora_rank) + ["checkpoints/step-000000001"]:
+        moved = (tmp_path / "run" / name).rename(tmp_path / name[:3])
+        np.testing.assert_equal(weights(moved), expected)
+    assert len(run_here(model_id=moved, max_steps=1, output_dir=tmp_path / "next")) == 1
+    (moved / "model.safetensors").write_bytes(
+        (moved / "model.safetensors").read_bytes()[:-1] + b"x"
+    )
+    with pytest.raises(UserError, match="damaged"):
+        weights(moved)
+
+
+def test_the_first_releases_checkpoint_is_a_model():
+    run = ROOT / "tests/fixtures/release/run"
+    np.testing.assert_equal(weights(run / "checkpoints/step-000000002"), weights(run / "model"))
+
+
+def test_rounding_is_unbiased_fixed_and_leaves_published_weights_alone(tiny):
+    _, model, _ = load(tiny, dtype="bfloat16")
+    published = np.random.default_rng(0).normal(size=(300, 700)).astype("bfloat16")
+    np.testing.assert_array_equal(model.rounded(published.astype(np.float32)), published)
+    moved = []
+    for share in (0.1, 0.3):  # of the spacing above 1
+        rounded = np.float32(model.rounded(np.full((300, 700), 1 + share / 128, np.float32)))
+        moved.append(rounded > 1)
+        assert {*rounded.ravel()} == {1, 1 + 1 / 128}
+        for axis in (0, 1):
+            assert abs(moved[-1].mean(axis) - share).max() < 0.11
+        assert moved[-1].mean() == pytest.approx(share, abs=0.005)
+    assert (moved[0] <= moved[1]).all()
+
+
+def test_workers_evaluation_and_a_bfloat16_export_all_have_the_trainers_rounding(session, tmp_path):
+    with session(
+        dtype="bfloat16", export_dtype="bfloat16", max_steps=1, learning_rate=1e-4
+    ) as trainer:
+        list(trainer.steps())
+        policy = {name: x for name, x in trainer.tensors("policy") if x.ndim > 1}
+    evaluated = load(tmp_path / "run/checkpoints/step-000000001", dtype="bfloat16")[2]
+    for name, x in policy.items():
+        np.testing.assert_array_equal(x, evaluated[name])
+        np.testing.assert_array_equal(x, weights(tmp_path / "run/model")[name])

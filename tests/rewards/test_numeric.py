@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from helpers import scripted
 
 from tandem_rl.rewards import numeric_answer
 
@@ -34,7 +35,58 @@ from tandem_rl.rewards import numeric_answer
         ("12345678901234567891", "12345678901234567890", 0),
         ([{"role": "assistant", "content": "4"}, {"role": "tool", "content": "5"}], np.int64(4), 1),
         ("4", "four", None),
+        (r"\boxed{34}", r"\frac34", 0),
+        (r"\boxed{\frac{3}{4}}", r"\frac34", 1),
+        (r"\boxed{5x}", 5, 0),
+        (r"\boxed{5!}", 5, 0),
+        (r"\boxed{-\frac{2}{7}}", r"- \frac{2}{7}", 1),
+        (r"\boxed{-\dfrac27}", "-(2/7)", 1),
+        (r"\boxed{24 \text{ cm}^2}", 24, 1),
+        ("The area is 24 m^2.", 24, 1),
+        (r"\fbox{24} after 3 days", 24, 1),
+        (r"\boxed {24} after 3 days", 24, 1),
+        ("<answer>24</answer> in 3 steps", 24, 1),
+        (r"\boxed{2\frac{1}{2}}", 2.5, 1),
+        (r"\boxed{-2 \frac12}", -2.5, 1),
+        ("#### Step 1\n#### Step 2\nShe has 24 pens.", 24, 1),
+        ("#### Step 1\n#### Step 2\nShe has 24 pens.", 2, 0),
+        ("#### 2. Add them\nShe has 24 pens.", 24, 1),
+        ("答案是-6", -6, 1),
+        ("答案是-6", 6, 0),
     ],
 )
 def test_numeric_answer(reply, gold, score):
     assert numeric_answer(completions=[reply], answer=[gold], other=[0]) == [score]
+
+
+NOT_TWO = r"""
+x^2; 2x; 2 x; 2i; n + 2; \pm 2; [2, \infty); x + y = 2; 2!; |2|; \sqrt2; 2\pi; 2 pi; 2xy;
+e^2; 2^n; \log 2; log 2; \sin 2; 2 million; 2万; a_2; x < 2; x \ge 2; (2, y); \{2\}; f(2); 2²;
+2½; \frac{x}{2}; \frac{2}{n}; x/2; 2 \text{ or more}; 2\text{i}; 0.\overline{2}; y = 2x; 2-;
+(2); more than 2; 2 m^4; √2"""
+
+
+@pytest.mark.parametrize("gold", [gold.strip() for gold in NOT_TWO.split(";")])
+def test_a_gold_that_is_not_a_plain_number_is_declined(gold):
+    assert numeric_answer([r"\boxed{2}"], [gold]) == [None]
+
+
+TWO = r"""
+2.; $2$; \$2.00; 2\%; 2^\circ; 2 apples; 2 (apples); 2 m; 2cm; 2 km/h; 2\text{ cm}^2; x = 2;
+2个; The answer is 2.; \boxed{2}; so #### 2; \(2\); \frac42; \textbf{2}; 2nd"""
+
+
+@pytest.mark.parametrize("gold", [*(gold.strip() for gold in TWO.split(";")), ["2"], 2.0])
+def test_a_gold_may_have_units_and_wrapping(gold):
+    assert numeric_answer([r"\boxed{2}", "3"], [gold] * 2) == [1, 0]
+
+
+def test_the_math_task_gives_symbolic_golds_to_math_verify(tiny):
+    replies = (
+        [r"\boxed{3^{1/2}}"],
+        [r"It is $\sqrt3$"],
+        [r"\boxed{3}"],
+        [r"<think>\boxed{\sqrt3}</think>?"],
+    )
+    group = scripted(tiny, *replies, problem={"answer": r"\sqrt{3}"})
+    assert [e.reward for e in group] == [1, 1, 0, 0]

@@ -56,7 +56,7 @@ def test_math_verify_with_its_defaults_and_a_reward_of_trls_own(judge):
 @pytest.mark.peers
 def test_an_installed_reward_is_named_by_its_module(tiny):
     player, weights = make_player(tiny, reward="trl.rewards:accuracy_reward")
-    script(player, [r"\boxed{\frac12}"], [r"\boxed{2}"])
+    script(player, [r"\boxed{\frac{1}{2}}"], [r"\boxed{2}"])
     order = ticket(episodes=2, prompt=[{"role": "user", "content": "?"}], solution="$0.5$")
     assert [e.reward for e in play(player, weights, order)[0]] == [1, 0]
 
@@ -125,6 +125,31 @@ def test_slow_judges_overlap_and_state_stays_in_one_place(judge, remember, count
     score = judge(MEETING.format(remember=remember), reward_timeout_secs=60)
     score(0)
     assert score(1, 2, 3, 4) == [counted] * 4  # none returns until all four are inside
+
+
+def test_a_file_that_is_opened_on_import_is_opened_once(judge, tmp_path):
+    score = judge("""
+        import time
+        LOG = open("log", "w")
+        def f(n):
+            time.sleep(0.3)
+            print(n[0], file=LOG, flush=True)
+            return n""")
+    assert score(0) + score(1, 2, 3) == [0, 1, 2, 3]
+    assert sorted((tmp_path / "log").read_text().replace("\n", "")) == list("0123")
+
+
+def test_a_reward_sees_what_its_task_left_in_their_file_and_through_a_decorator(judge):
+    source = """
+        from tandem_rl.tasks import Task
+        seen = []
+        class T(Task):
+            def step(self, reply): seen.append(reply)
+        def f(n): return [len(seen)]
+        def careless(function): return lambda **given: function(**given)
+        @careless
+        def g(environments, **rest): return [environments[0] is not None]"""
+    assert judge(source, task="reward.py:T")(0) == judge(source, "reward.py:g")(0) == [1]
 
 
 def test_a_model_is_loaded_once_and_no_helper_outlives_the_worker(judge, tmp_path):

@@ -242,7 +242,7 @@ def test_a_link_that_always_breaks_backs_off_and_holds_no_ticket(serve):
 
 
 def test_a_run_ends_with_the_workers_error_only_after_a_long_outage(serve, monkeypatch):
-    monkeypatch.setattr(dispatch, "FIRST_OUTAGE_SECS", 1)
+    monkeypatch.setattr("tandem_rl.run.patience.FIRST_OUTAGE_SECS", 1)
     server, dispatcher = serve()
     client, _, order = join(server)
     started = time.monotonic()

@@ -165,6 +165,20 @@ def test_the_others_set_the_pace_beside_a_slow_or_stuck_worker(slowness):
     assert took < 1.1 * simulate(3, lambda w, t, now: (1, False), steps=60)[0]
 
 
+def test_a_worker_that_keeps_vanishing_gets_no_row_blamed():
+    ledger = Ledger(8, 8, 0, 0, 1)
+    ledger.publish(0)
+    ledger.join(0, 8)
+    for now in range(1, 60):
+        ledger.join(now, 99)
+        ledger.assign(now)
+        for number in list(ledger.workers[0].orders):
+            ledger.close(ledger.deliver(0, number, 0, now + 0.5), None)
+        ledger.leave(now, "its link broke")
+        assert not ledger.bad
+    assert len(ledger.results) == 8
+
+
 def test_work_is_spread_and_evaluation_goes_first():
     ledger = Ledger(4, 8, 0, 0, 1)
     ledger.publish(0)

@@ -1,0 +1,58 @@
+"""Before any work: shows what the model will really be asked, and warns of likely mistakes."""
+
+from tandem_rl.config import Config
+from tandem_rl.console import say, warn
+from tandem_rl.data.problems import Problems
+from tandem_rl.model.chat import Chat
+from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.tasks.task import Task, with_system
+
+SHAPE_PROMPTS = ("enable_thinking", "system_prompt", "prompt_template", "tool_format")
+
+
+def show(c: Config, problems: Problems, source: Pretrained, chat: Chat) -> None:
+    rows = [problems[row] for row in problems.usable[:100]]
+    conversations = [
+        with_system(Task().reset(row), c.system_prompt) for row in rows if row.get("prompt")
+    ]
+    if conversations:
+        text, task = chat.rendered(conversations[0]), c.task not in ("math", "exact")
+        text = text if len(text) < 2000 else f"{text[:1000]} [...] {text[-1000:]}"
+        say(f"the first prompt of {problems.name}{', before the task changes it' * task}:")
+        say(f"  {text!r}")
+        source.arch.check_tokens(chat.prompt(conversations[0], most=c.max_prompt_length))
+    if "answer" in problems.columns:
+        say(f"its answer: {repr(rows[0]['answer'])[-200:]}")
+    if problems.used:
+        taken = {
+            *problems.used,
+            *(path.partition(".")[0] for x in problems.used.values() for path in x),
+        }
+        unused = [column for column in problems.columns if column not in taken]
+        sources = "; ".join(f"the {role} is from {paths}" for role, paths in problems.used.items())
+        say(f"columns: {sources}; unused, but for rewards and tasks: {unused!s:.1000}")
+
+    texts = [message["content"][:10000] for messages in conversations for message in messages]
+    if not chat.is_raw and (found := next(filter(None, map(chat.control.search, texts)), None)):
+        warn(
+            f"a prompt holds {found[0]}, which will be read as plain text. If the prompts have "
+            "their chat template already, add --chat_template none"
+        )
+    if any(x[-1]["role"] == "assistant" and len(x[-1]["content"]) > 40 for x in conversations):
+        warn(
+            "prompts end with the assistant's own words, and the model goes on from them. If those "
+            "are the solution, leave them out, as with --prompt_column messages.0.content"
+        )
+    limit = source.config.get("max_position_embeddings")
+    if limit and c.max_prompt_length + c.max_response_length > limit:
+        warn(
+            f"--max_prompt_length {c.max_prompt_length} and --max_response_length "
+            f"{c.max_response_length} add up to more than the model's max_position_embeddings of "
+            f"{limit}, beyond which it is untrained; lower one of them"
+        )
+    before = source.trained_with
+    if changed := [
+        name for name in SHAPE_PROMPTS if before.get(name, getattr(c, name)) != getattr(c, name)
+    ]:
+        flags = ", ".join(f"--{name} {before[name]!r}" for name in changed)
+        warn(f"this model was trained with {flags}, so its prompts differ here. Repeat those flags")
