@@ -188,6 +188,7 @@ class IdleClock:
 
 _GRACE = 10
 _deadlines: list[float] | None = None
+_armed_for = 0.0
 
 
 def exit_if_stuck() -> None:
@@ -202,10 +203,13 @@ def exit_if_stuck() -> None:
 @contextlib.contextmanager
 def _watchdog(seconds: float | None) -> Iterator[None]:
     def rearm(deadlines: list[float]) -> None:
-        faulthandler.cancel_dump_traceback_later()
-        if deadlines:
-            left = max(min(deadlines) - time.monotonic(), _GRACE)
-            faulthandler.dump_traceback_later(left, exit=True, file=2)
+        global _armed_for
+        now = time.monotonic()
+        wanted = max(min(deadlines), now + _GRACE) if deadlines else 0.0
+        if abs(wanted - _armed_for) > _GRACE / 2:  # each change costs a new thread
+            faulthandler.cancel_dump_traceback_later()
+            if _armed_for := wanted:
+                faulthandler.dump_traceback_later(wanted - now, exit=True, file=2)
 
     with contextlib.ExitStack() as undo:
         if _deadlines is not None and seconds is not None:

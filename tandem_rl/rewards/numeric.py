@@ -25,7 +25,7 @@ _UNIT = r"[kcm]?[mgl]|[shL]|°[CF]?|ft|in|mi|lbs?|oz|mph|min|hrs?|st|nd|rd|th"
 _HARMLESS = re.compile(
     rf"(?:(?<=\0)(?!.\b)|(?<= ))(?:{_UNIT})(?:[²³]|/\w+)?(?!\w)"
     r"|(?<![\0\w\\])[A-Za-z][A-Za-z'²³/-]+(?!\0)"
-    r"|\b[aAI] (?=[A-Za-z])|\([A-Za-z ]{3,}\)|[\u4e00-\u9fff]|\*\*|[\s\0$€£¥%°.,:。]"
+    r"|\b[aAI] (?=[A-Za-z])|\([A-Za-z]{2}[A-Za-z -]+\)|[\u4e00-\u9fff]|\*\*|[\s\0$€£¥%°.,:。]"
 )
 _MEANINGFUL = re.compile(
     r"\b(?:log|ln|sin|cos|tan|sqrt|root|pi|exp|mod|minus|negative|half|dozen|hundred|thousand|"

@@ -14,7 +14,7 @@ from tandem_rl.episode import STATUSES, Episode, Group
 
 Line = dict[str, Any]  # a number, or None, for each name
 PASS = 1 - 1e-9  # weights of 0.7, 0.2 and 0.1 do not quite add up to 1
-WRONG_POLICY = 1.0  # nats a token; lag and rounding come to a tenth of this
+WRONG_POLICY = 3.0  # nats a token. Lag is mostly under 0.1, but over 1 while a model learns fast.
 LONE_EPISODES = (
     "\nAn evaluation plays each problem once, so reward functions must accept a group of one"
 )
