@@ -33,7 +33,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, dataclass_transform
 
 import ml_dtypes
 import numpy as np
@@ -41,30 +41,28 @@ import numpy as np
 __all__ = ["Client", "Message", "ProtocolError", "RefusedError"]
 
 Arrays = dict[str, np.ndarray]
-_Kind = TypeVar("_Kind", bound=type)
 _KINDS: dict[str, type] = {}
 
 
 @dataclass_transform()
-def _message(kind: _Kind) -> _Kind:
-    """On the wire, its name is the header's "kind", and its fields are the rest of the header."""
-    _KINDS[kind.__name__.lower()] = dataclass(kind)
-    return kind
+class Named:
+    """A dataclass. On the wire its name is the header's "kind", and its fields are the rest."""
+
+    def __init_subclass__(cls) -> None:
+        _KINDS[cls.__name__.lower()] = dataclass(cls)
 
 
 # The conversation. A field with a default is optional, and unknown fields are ignored.
 
 
-@_message
-class Hello:
+class Hello(Named):
     room: int  # the worker is given tickets while it holds fewer episodes than this
     code: list  # fingerprints of its task and rewards, which must be the trainer's
     index: int | None = None
     about: dict | None = None  # more, by which the trainer can tell that something is amiss
 
 
-@_message
-class Welcome:
+class Welcome(Named):
     index: int
     config: dict  # every flag
     model: dict  # the checkpoint's config.json
@@ -74,21 +72,18 @@ class Welcome:
     began: str | None = None  # when the run did, for chat templates that tell the date
 
 
-@_message
-class Tensor:
+class Tensor(Named):
     name: str
     arrays: dict  # all its "values", or the "values" that changed and the "gaps" between them
     crc32: int | None = None  # of the result of those changes
 
 
-@_message
-class Weights:
+class Weights(Named):
     version: int  # the tensors so far are this version
     arrays: dict  # empty on the wire; Client fills it with all of them
 
 
-@_message
-class Ticket:
+class Ticket(Named):
     ticket: int
     problem: dict
     episodes: int
@@ -98,14 +93,12 @@ class Ticket:
     progress: dict | None = None  # of the run when this is trained on: global_step and epoch
 
 
-@_message
-class Ready:
+class Ready(Named):
     devices: Any  # these two are for the log
     thinking: Any
 
 
-@_message
-class Group:
+class Group(Named):
     ticket: int
     version: int
     episodes: list  # none, if the prompt is too long
@@ -113,24 +106,20 @@ class Group:
     idle_seconds: float | int = 0
 
 
-@_message
-class Failed:
+class Failed(Named):
     ticket: int
     error: Any
 
 
-@_message
-class Crashed:
+class Crashed(Named):
     error: Any
 
 
-@_message
-class Done:
+class Done(Named):
     """The run is over."""
 
 
-@_message
-class Refused:
+class Refused(Named):
     reason: str
 
 
@@ -149,7 +138,7 @@ class RefusedError(OSError):
     """The peer turned us away, or ended the run with an error. Trying again will not help."""
 
 
-def unnamed(message: Any) -> Message:
+def unnamed(message: Named | Message) -> Message:
     if isinstance(message, Message):
         return message
     header = {"kind": type(message).__name__.lower(), **vars(message)}
