@@ -99,6 +99,8 @@ def _plain(text: str) -> str:
         return f"{whole * bottom + top}/{bottom} " if is_mixed else f"{whole} * {top}/{bottom} "
 
     text = re.sub("[\u2212\u2013]", "-", text)
+    text = re.sub("[\uff0d-\uff19]", lambda wide: chr(ord(wide[0]) - 0xFEE0), text)  # full-width
+    text = re.sub(r"(?<=\d)\uff0c(?=\d{3})", ",", text)
     text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u202f])(?=\d{3})", ",", text)
     text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}", r" \1", text)
     text = re.sub(r"\^ ?\{?\\circ\}?|\\(?:[ ,;!]|(?=[$%]))|\\[()\[\]]", " ", text)

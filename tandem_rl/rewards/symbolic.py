@@ -10,8 +10,11 @@ from tandem_rl.model.chat import without_thinking
 from tandem_rl.rewards.numeric import boxed, gold_number, gold_text
 
 NEEDS_EXTRA = "needs math-verify: install Tandem's math extra"
-# Prose; and what a spreadsheet means by (5), 5- and #DIV/0!
-_NOT_MATH = re.compile(r"(?<![\\A-Za-z])(?:[A-Za-z]{4,}(?![A-Za-z(])|or\b)|^\([\d.]+\)$|\d-$|^#")
+# Prose; a spreadsheet's (5), 5-, #DIV/0! and n/a; and numbers as other countries write them.
+_NOT_MATH = re.compile(
+    r"(?<![\\A-Za-z])(?:[A-Za-z]{4,}(?![A-Za-z(])|or\b)|^\([\d.]+\)$|\d-$|^#"
+    r"|^(?i:nan|n/?a|-?inf|\?)$|^-?\d{1,3}(?:[.'\s]\d{3})+(?:[.,]\d+)?$"
+)
 
 
 @functools.cache

@@ -181,7 +181,7 @@ class Run:
         if self.config.max_steps:
             self._export(fetch)
         if best := checkpoints.best(self.folder.path, self._exam):
-            say(f"the best saved checkpoint, with held-out pass@1 {best[1][0]:.3f}, is {best[0]}")
+            say(f"the best saved checkpoint, which scored {best[1][0]:.3f} held out, is {best[0]}")
 
     def leave(self, fetch: Callable[[str], Tensors] | None) -> None:
         """Saves a run that ends early, unless an error has left the learner in mid-step."""

@@ -53,6 +53,7 @@ from tandem_rl.rewards import numeric_answer
         ("#### 2. Add them\nShe has 24 pens.", 24, 1),
         ("答案是-6", -6, 1),
         ("答案是-6", 6, 0),
+        ("1234.5", "１，２３４．５", 1),
     ],
 )
 def test_numeric_answer(reply, gold, score):
