@@ -89,6 +89,8 @@ def soak(folder: Path, steps: int, cleanup: contextlib.ExitStack) -> None:
     while trainer.poll() is None:
         time.sleep(0.05)
         assert (now := time.monotonic()) < deadline, "the run is stuck"
+        if any(worker.poll() for worker in workers):
+            sys.exit(f"a worker has died:\n{(folder / 'output').read_text()[-6000:]}")
         if thaw and now > thaw:
             thaw = workers[0].send_signal(signal.SIGCONT)
         if now > recovery:

@@ -245,7 +245,7 @@ class Dispatcher:
         rows = sorted({self._problem(ticket)[1] for ticket in self._ledger.leave(number, why)})
         del self._peers[number]
         if self._ledger.open:
-            handover = f"; rows {rows} go to others" if rows else ""
+            handover = f"; rows {rows!s:.200} go to others" if rows else ""
             say(f"worker {peer.index} left ({one_line(reason):.300}){handover}")
         if peer.last_words:
             self._note_failure(f"Worker {peer.index} crashed:\n{peer.last_words}")

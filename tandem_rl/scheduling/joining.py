@@ -11,7 +11,8 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, described, say, warn
 from tandem_rl.scheduling.local_workers import is_local
 
-REFUSALS = 3  # in a row, since a flipped bit in the handshake looks like a wrong secret
+# In a row. A flipped bit in the handshake looks like a wrong secret, though hardly after a join.
+REFUSALS_AT_FIRST, REFUSALS = 3, 30
 LONGEST_PAUSE, STEADY_SECS = 30.0, 5.0
 
 
@@ -65,7 +66,7 @@ class Joiner:
                 # A local worker's bytes cross no wire, so it saves the time of checking them.
                 return comms.Client(address, self._hello, checked=not is_local())
             except (comms.RefusedError, comms.ProtocolError) as error:
-                if (refusals := refusals + 1) == REFUSALS:
+                if (refusals := refusals + 1) == (REFUSALS if self._client else REFUSALS_AT_FIRST):
                     raise UserError(f"{address}: {error}") from None
             except OSError as error:
                 self.has_tried.set()

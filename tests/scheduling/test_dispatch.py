@@ -241,6 +241,27 @@ def test_a_link_that_always_breaks_backs_off_and_holds_no_ticket(serve):
     assert join(server)[2]["seed"] == [0, 0]  # still the first attempt: no row was blamed
 
 
+def test_a_worker_that_has_joined_outlasts_many_damaged_handshakes(serve):
+    server, _ = serve()
+    joiner, joins = Joiner(Config(trainer=server.address)), []
+    connect, damaged = comms.Client, iter([False, *[True] * 5, False])
+
+    def sometimes_damaged(*args, **options):
+        if next(damaged):
+            raise comms.ProtocolError("the peer does not speak Tandem's protocol")
+        return connect(*args, **options)
+
+    def lose_the_first_connection(client, welcome):
+        joins.append(welcome.index)
+        if len(joins) == 1:
+            raise ConnectionError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(comms, "Client", sometimes_damaged)
+        joiner.work(lose_the_first_connection)
+    assert len(joins) == 2
+
+
 def test_a_run_ends_with_the_workers_error_only_after_a_long_outage(serve, monkeypatch):
     monkeypatch.setattr("tandem_rl.run.patience.FIRST_OUTAGE_SECS", 1)
     server, dispatcher = serve()
