@@ -152,6 +152,19 @@ def test_an_outage_is_waited_out_with_back_off_and_costs_no_row(workers, seconds
     assert took < calm + 1.2 * seconds + 5
 
 
+@pytest.mark.parametrize("failures, strikes", [(1, 1), (2, 0)])
+def test_a_failure_counts_against_a_row_only_if_the_next_work_succeeds(failures, strikes):
+    ledger = Ledger(1, 8, 0, 0, 1)
+    ledger.publish(0)
+    ledger.join(0, 8)
+    for now in range(failures):  # the ticket, and then a probe
+        (order,) = ledger.assign(now)
+        ledger.fail(0, order.ticket.number, "no", now + 0.1)
+    (order,) = ledger.assign(failures)
+    ledger.deliver(0, order.ticket.number, 0, failures + 0.1)
+    assert ledger.open[0].strikes == strikes
+
+
 def test_broken_workers_are_set_aside_and_cost_no_row():
     took, counts = simulate(16, lambda w, t, now: (0.01, True) if w < 4 and now > 3 else (1, False))
     assert counts.pop("failures") < 4 * 12
