@@ -97,6 +97,9 @@ class Config:
     advantage_estimator: Literal["grpo", "rloo", "drgrpo"] = _flag(
         "grpo", "how a group's rewards become advantages"
     )
+    policy_loss: Literal["ppo", "gspo", "cispo"] = _flag(
+        "ppo", "clip each token's ratio; each episode's; or each token's weight"
+    )
     epsilon: float = _flag(0.2, "the probability ratio is clipped at 1 - epsilon", most=1)
     epsilon_high: float | None = _flag(
         None, "the ratio is also clipped at 1 + this (default: --epsilon)"
@@ -110,6 +113,9 @@ class Config:
     )
     max_staleness: int = _flag(
         1, "most versions by which a worker may lag; 0 is synchronous", FREE, most=1000
+    )
+    dynamic_sampling: int = _flag(
+        0, "a group whose rewards tie gets another problem, up to this many times", most=1000
     )
     overlong_filter: bool = _flag(False, "an episode that hits a limit gets reward 0 and no loss")
 

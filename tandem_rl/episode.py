@@ -71,13 +71,21 @@ class Group:
     skipped: int = 0  # over-long prompts that this ticket drew first
     bad_rows: tuple[int, ...] = ()  # and rows that it drew first, which kept failing
     idle_seconds: float = 0.0  # the worker's, since its previous group
+    attempt: int = 0
+    replaced: tuple["Group", ...] = ()  # tied groups that it drew first, with --dynamic_sampling
+
+    @property
+    def is_tied(self) -> bool:
+        return len({episode.reward for episode in self.episodes} - {None}) < 2
 
     def log_lines(
         self, step: int, temperature: float, advantages: Sequence[Any] | None = None
     ) -> Iterator[str]:
+        for group in self.replaced:
+            yield from group.log_lines(step, temperature)
         for i, episode in enumerate(self.episodes):
             line: dict[str, Any] = {"format": FORMAT, "step": step, "ticket": self.ticket}
-            line |= {"sample": i, "row": self.row, "attempt": self.skipped + len(self.bad_rows)}
+            line |= {"sample": i, "row": self.row, "attempt": self.attempt}
             line |= {"worker": self.worker, "version": self.version, "temperature": temperature}
             line["advantage"] = None if advantages is None else _plain(advantages[i])
             arrays = {name: getattr(episode, name).tolist() for name in _ARRAYS}

@@ -41,6 +41,9 @@ class Tally:
 
     def add_group(self, group: Group, step: int) -> None:
         """Everything that was sampled, whether or not it is trained on."""
+        for tied in group.replaced:
+            self.add_group(tied, step)
+        self.totals["groups_replaced"] += len(group.replaced)
         staleness = step - 1 - group.version
         self.mean("staleness", staleness)
         self.maximum("staleness_max", staleness)

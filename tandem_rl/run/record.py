@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tandem_rl import user_code
+from tandem_rl import flags, user_code
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.data import problems
@@ -32,6 +32,8 @@ class Run:
         """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
         self.config, self._clock, self._finished = config, time.monotonic(), False
         self._report: Report | None = None
+        for sentence in flags.without_effect(config):
+            warn(sentence)
         self.code = user_code.fingerprints(config)
         self.problems, self.held_out = problems.training(config), problems.held_out(config)
         if not config.max_steps and not self.held_out:
@@ -113,7 +115,8 @@ class Run:
         seconds, self._clock, totals = now - self._clock, now, tally.totals
         for group, advantages in played:
             tally.add_group(group, step)
-            tally.mean("tied_groups", not any(np.any(each) for each in advantages))
+            is_tied, replaced = not any(np.any(each) for each in advantages), len(group.replaced)
+            tally.mean("tied_groups", is_tied + replaced, 1 + replaced)
         for work in ("sampled", "trained"):
             totals[f"tokens_{work}_per_second"] = totals[f"tokens_{work}"] / seconds
         line: Line = {"step": step, "seconds": seconds, "learning_rate": rate}

@@ -27,8 +27,9 @@ MAX_ATTEMPTS = 1000  # rows in a row that count as "none will do"
 RECENT_ROWS = 100  # whose fates tell whether failures are widespread
 # The first release's worker refuses flags that it does not know.
 _NEWER_FLAGS = (
-    "pass_reward dataset_config dataset_split eval_split prompt_template chat_template".split()
-)
+    "pass_reward dataset_config dataset_split eval_split prompt_template chat_template "
+    "policy_loss dynamic_sampling swe_images"
+).split()
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Dispatcher:
         self._fatal: BaseException | None = None
         self._source, self._said = user_code.own_source(), set[str]()
         self._bad_rows: dict[int, list[int]] = defaultdict(list)  # that each open ticket drew
+        self._tied: dict[int, list[Group]] = defaultdict(list)  # likewise
         self._fates: deque[tuple[tuple[Problems, int], bool]] = deque(maxlen=RECENT_ROWS)  # bad?
         self._failing_since: float | None = None
         self.delivered = Counter[int]()  # results, by worker index
@@ -209,9 +211,15 @@ class Dispatcher:
             )
             if ticket.held_out_row is None:
                 return self._retry(ticket, f"no prompt tried in {problems.name} fits {limit}")
-        bad = tuple(self._bad_rows.pop(ticket.number, ()))
-        group = Group(ticket.number, row, index, sent.version, episodes, ticket.attempt - len(bad))
-        group.bad_rows, group.idle_seconds = bad, float(sent.idle_seconds)
+        group = Group(ticket.number, row, index, sent.version, episodes, attempt=ticket.attempt)
+        group.idle_seconds = float(sent.idle_seconds)
+        may_redraw = ticket.number >= 0 and self._job.config.dynamic_sampling
+        if group.is_tied and len(self._tied.get(ticket.number, ())) < may_redraw:
+            self._tied[ticket.number].append(group)
+            return self._ledger.retry(ticket)
+        group.bad_rows = tuple(self._bad_rows.pop(ticket.number, ()))
+        group.replaced = tuple(self._tied.pop(ticket.number, ()))
+        group.skipped = ticket.attempt - len(group.bad_rows) - len(group.replaced)
         self._ledger.close(ticket, group)
 
     def _checked(self, sent: comms.Group, order: Order) -> list[Episode]:
@@ -284,7 +292,10 @@ class Dispatcher:
         return list(dict.fromkeys(row for row, is_bad in self._fates if not is_bad))
 
     def _retry(self, ticket: Ticket, why_not: str) -> None:
-        if ticket.attempt >= min(len(self._problem(ticket)[0]) + patience.BAD_ROWS, MAX_ATTEMPTS):
+        # Each tied group shows that some row will do, and begins the count again.
+        tied = self._tied.get(ticket.number)
+        in_vain = ticket.attempt - (tied[-1].attempt + 1 if tied else 0)
+        if in_vain >= min(len(self._problem(ticket)[0]) + patience.BAD_ROWS, MAX_ATTEMPTS):
             raise UserError(why_not)
         self._ledger.retry(ticket)
 
