@@ -167,6 +167,7 @@ class Config:
     decode_slots: int = _flag(64, "most episodes that a worker decodes at once", LOCAL, 1, _HUGE)
     connect_timeout_secs: float = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
     sandbox: bool = _flag(True, "--no-sandbox runs the swe task's commands unconfined", LOCAL)
+    swe_images: str = _flag("", "folder of unpacked images, which tandem-images fills", LOCAL)
 
     # Without a trainer
     evaluate: bool = _flag(False, "play --dataset with --model_id and write eval.json", OFFLINE)

@@ -36,6 +36,7 @@ class Episode:
     error: str | None = None
     entropy: float | None = None  # of the sampler's distributions, summed over the sampled tokens
     logged: dict[str, list[float]] = field(default_factory=dict)  # by rewards, with log_metric
+    patch: str | None = None  # what it changed in a repository; kept only by --evaluate
 
     def append(
         self,

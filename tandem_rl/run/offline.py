@@ -2,11 +2,12 @@
 
 import asyncio
 import itertools
+import json
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,7 +37,9 @@ class Results:
 
     def __init__(self, config: Config) -> None:
         self._config, self._folder = config, Path(config.output_dir).expanduser()
-        self._names = ["eval.json", "episodes.jsonl"] if config.evaluate else ["score.json"]
+        evaluated = ["eval.json", "episodes.jsonl", "predictions.jsonl"]
+        self._names = evaluated if config.evaluate else ["score.json"]
+        self._predictions: list[dict[str, str]] = []
         self._folder.mkdir(parents=True, exist_ok=True)
         if config.evaluate and (self._folder / "config.json").exists():
             raise UserError(
@@ -44,12 +47,23 @@ class Results:
             )
         self.draft = self._folder / ".episodes.jsonl.draft"
 
+    def predict(self, row: dict[str, Any], group: Group) -> None:
+        """For SWE-bench's harness, which takes one patch for each problem: the first episode's."""
+        patch = group.episodes[0].patch if group.episodes else None
+        if patch is not None or self._config.task == "swe":
+            name = row.get("instance_id") or row.get("docker_image") or f"row-{group.row}"
+            about = {"instance_id": name, "model_name_or_path": self._config.model_id}
+            self._predictions.append(about | {"model_patch": patch or ""})
+
     def write(self, result: metrics.Line) -> None:
         for path in (self._folder / name for name in self._names):
             if path.exists():
                 say(f"the earlier {path.name} is now {path.rename(files.unused(path))}")
         if self._config.evaluate:
             self.draft.rename(self._folder / "episodes.jsonl")
+        if self._predictions:
+            lines = "".join(json.dumps(prediction) + "\n" for prediction in self._predictions)
+            (self._folder / "predictions.jsonl").write_text(lines)
         about = {"format": episode.FORMAT, "model_id": self._config.model_id}
         files.write_json(path := self._folder / self._names[0], about | result)
         note = " (an episode passes with a reward of 1 or more)" if self._config.evaluate else ""
@@ -60,7 +74,7 @@ async def evaluate(
     config: Config,
     problems: Problems,
     play: Callable[[comms.Ticket], Awaitable[list[Episode]]],
-    log: Path,
+    results: Results,
 ) -> metrics.Line:
     samples = config.num_generations if config.temperature else 1
     room = asyncio.Semaphore(max(2 * config.decode_slots // samples, 1))
@@ -105,6 +119,7 @@ async def evaluate(
     def note(group: Group) -> None:
         file.writelines(line + "\n" for line in group.log_lines(0, config.temperature))
         tally.add(group)
+        results.predict(problems[group.row], group)
         fates.append(bool(group.bad_rows))
         if group.bad_rows:
             what = f"row {group.row} of {problems.name} keeps failing"
@@ -112,7 +127,7 @@ async def evaluate(
                 raise UserError(f"{what}, as most do:\n{group.episodes[0].error}")
             warn(f"{what}, so it is counted as a miss:\n{group.episodes[0].error}")
 
-    with log.open("w") as file:
+    with results.draft.open("w") as file:
         async with calls.in_background() as start:
             playing: deque[asyncio.Task] = deque()
             for row in progress(problems.usable, unit="problem"):

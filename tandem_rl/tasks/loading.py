@@ -48,6 +48,7 @@ def _load(config: Config, explain: bool = False) -> Callable[[], Any]:
             config.sandbox,
             config.step_timeout_secs / 2,
             config.reward_timeout_secs * 0.9,
+            images=config.swe_images,
         )
         make().close()
         return make
@@ -78,4 +79,4 @@ def create(make: Callable[[], Any], config: Config, chat: Chat) -> Task:
     if isinstance(made := make(), Task):
         return made
     native = chat.knows_tools and config.tool_format == "auto"
-    return ToolTask(made, native, config.system_prompt)
+    return ToolTask(made, native, config.system_prompt, config.max_turns)

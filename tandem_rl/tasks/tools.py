@@ -17,11 +17,11 @@ from tandem_rl.episode import too_deep
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}
 _CALL = re.compile(
-    r"<function=(?P<name>[^>\n]*)>(?P<body>.*?)(?P<closed></function>|\Z)"
+    r"<function *=(?P<name>[^>\n]*)>(?P<body>.*?)(?P<closed></function>|\Z)"
     r"|<tool_call>(?!\s*<function=)(?P<json>.*?)(?P<ended></tool_call>|\Z)",
     re.DOTALL,
 )
-_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter *=([^>\n]*)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
 
 
 class Call(NamedTuple):
@@ -76,7 +76,7 @@ def _type(hint: Any) -> dict[str, Any]:
     return {"type": _JSON_TYPES.get(origin or hint, "object")} | items
 
 
-def instructions(schemas: list[dict[str, Any]]) -> str:
+def instructions(schemas: list[dict[str, Any]], must_call: bool = False) -> str:
     """For the system message, when the chat template is not the one to describe the tools."""
     lines = ["You can use these functions:"]
     for tool in (schema["function"] for schema in schemas):
@@ -86,7 +86,8 @@ def instructions(schemas: list[dict[str, Any]]) -> str:
             kind = " | ".join(map(str, about.get("enum", [about.get("type", "any")])))
             lines.append(f"  {name} ({kind}{optional}): {about['description']}")
     form = "<function=NAME>\n<parameter=KEY>VALUE</parameter>\n</function>"
-    return "\n".join([*lines, "", "To call one, write:", form, "A reply with no call is final."])
+    rule = "Every reply must call one." if must_call else "A reply with no call is final."
+    return "\n".join([*lines, "", "To call one, write:", form, rule])
 
 
 def parse(reply: str) -> list[Call]:
