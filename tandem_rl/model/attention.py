@@ -34,8 +34,9 @@ def _plain(q: Array, k: Array, v: Array, mask: Array, swapped: tuple = (False, F
 
 def _over_blocks(cudnn: bool, k: Array, v: Array, q: Array, t: Array, *sees: Array) -> Array:
     """Block b's queries q[b], whose numbers are t[b], attend to the nodes keys[b]."""
-    keys, first, last = sees
+    keys, first, last, positions, earliest = sees
     mask = (first[:, None] <= t[..., None]) & (t[..., None] < last[:, None])  # [blocks, Q, K]
+    mask &= positions[:, None] >= earliest[..., None]
     if cudnn:
         mask |= ~mask.any(axis=-1, keepdims=True)  # padding must see something, or it is NaN
         return jax.nn.dot_product_attention(
@@ -71,12 +72,24 @@ def over_tree(model: Model, q: Array, k: Array, v: Array, sees: Visibility) -> A
     return attend(k, v, q, jnp.arange(len(q)).reshape(blocks, -1), sees)
 
 
-def over_slots(model: Model, q: Array, k: Array, v: Array, lengths: Array) -> Array:
+def over_slots(
+    model: Model, q: Array, k: Array, v: Array, lengths: Array, window: int = 0
+) -> Array:
     """Slot s's one query q [S, H, D] attends to the first lengths[s] of k and v [S, KV, L, D]."""
+
+    def in_window(x: Array, length_last: bool, starts: Array) -> Array:
+        cut = partial(jax.lax.dynamic_slice_in_dim, slice_size=window, axis=2 if length_last else 1)
+        return jax.vmap(cut)(x, starts)
 
     def on_one_device(q: Array, k: Array, v: Array, lengths: Array) -> Array:
         slots, kv_heads, dim = *k.shape[:2], q.shape[2]
         length = k[0, 0].size // dim
+        if (
+            0 < window < length
+        ):  # cuDNN can be told where a slot's keys end, but not where they begin
+            starts = jnp.maximum(lengths - window, 0)
+            k, v = map(partial(in_window, starts=starts), (k, v), model.length_last)
+            lengths, length = lengths - starts, window
         if not model.cudnn:
             mask = jnp.arange(length) < lengths[:, None, None]
             return _plain(
@@ -98,7 +111,7 @@ def cudnn_agrees(model: Model) -> bool:
     """Whether cuDNN runs on these cards, and gives the plain formula's results and gradients."""
     arch, rng, tokens = model.arch, np.random.default_rng(0), 1024 * model.token_shares
     tree = prefix_tree.build([np.full(tokens // 8 - 1, i, np.int32) for i in range(8)])
-    sees = prefix_tree.lay_out(model, tree, np.arange(len(tree.tokens))).sees
+    sees = prefix_tree.lay_out(model, tree, np.arange(len(tree.tokens))).sees[arch.windows[0]]
     # q and k point opposite ways: very negative scores are where cuDNN has been known to fail.
     q, k, v = (
         rng.normal(mean, 1, (tokens, heads, arch.head_dim)).astype(model.dtype)
@@ -111,7 +124,7 @@ def cudnn_agrees(model: Model) -> bool:
             out, backward = jax.vjp(lambda v: over_tree(model, q, k, v, sees), v)
             return backward(out)[0]
         keys, values = (x.reshape(2, -1, *x.shape[1:]).swapaxes(1, 2) for x in (k, v))
-        decoded = over_slots(model, q[:2], keys, values, jnp.array([1, 300]))
+        decoded = over_slots(model, q[:2], keys, values, jnp.array([1, 300]), arch.windows[0])
         return jnp.concatenate([decoded, over_tree(model, q, k, v, sees)[:14]])
 
     try:

@@ -22,7 +22,9 @@ Messages = list[dict[str, Any]]
 _BREAK = "\ufdd0"  # a Unicode noncharacter; put inside a control token's spelling, it hides it
 _REPLY = "\ufdd1"  # stands for a reply, to find what the template writes after one
 _HELLO = [{"role": "user", "content": "Hello"}]
+_SYSTEM = {"role": "system", "content": _REPLY}
 _ANSWERED = [*_HELLO, {"role": "assistant", "content": _REPLY}]
+_CALL_TAGS = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"}  # Mistral's, which are special tokens
 RAW = "{# The text is used as it is. #}"  # begins the template of --chat_template none
 
 
@@ -57,11 +59,12 @@ class Chat:
             files.template.startswith(RAW),
             self._tokenizer.get_added_tokens_decoder(),
         )
-        spellings = {token.content for token in added.values()}
+        # Gemma adds runs of white space, which control nothing.
+        spellings = {token.content for token in added.values() if token.content.strip("▁ \t\n")}
         self._added = _any_of(spellings)  # also <tool_response> and such
         # Pairs like <think> and </think> are part of a reply, even if they are special tokens.
         pairs = [(x, f"</{x[1:]}") for x in spellings - {*files.named_tokens.values()}]
-        tags = {tag for pair in pairs if pair[1] in spellings for tag in pair}
+        tags = {tag for pair in pairs if pair[1] in spellings for tag in pair} | _CALL_TAGS
         self._silent = {i for i, x in added.items() if x.special and x.content not in tags}
         jinja = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -83,6 +86,10 @@ class Chat:
         opening = self._render(_HELLO)
         self.knows_thinking = opening != self._render(_HELLO, enable_thinking=not thinking)
         self.knows_tools = bool(re.search(r"\btools\b", files.template))
+        try:
+            self._knows_system = _REPLY in self._render([_SYSTEM, *_HELLO])
+        except (UserError, jinja2.TemplateError):
+            self._knows_system = False
         self._opens_thought = opening.rstrip().endswith("<think>")
         # Whatever the template writes around a turn is a control token, special or not.
         turns = {*self._added.findall(self._render([*_ANSWERED, *_HELLO]))} - tags
@@ -101,6 +108,9 @@ class Chat:
 
     def rendered(self, messages: Messages, tools: Sequence[dict] = ()) -> str:
         """If the last message is the assistant's, the model is to go on from it."""
+        if not self._knows_system and [m["role"] for m in messages[:2]] == ["system", "user"]:
+            system, first, *rest = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         if messages and messages[-1]["role"] == "assistant":
             *messages, last = messages
             if last["content"]:
@@ -120,6 +130,10 @@ class Chat:
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
         messages = _map_text(messages, lambda text: _hide(self._added, text))
+        # Mistral's template demands an id of nine characters, though its model may write none.
+        for i, message in enumerate(messages):
+            if message["role"] == "tool" and len(message.get("tool_call_id") or "") != 9:
+                message["tool_call_id"] = f"call{i:05}"
         text = self._render([*_ANSWERED, *messages], tools=list(tools) or None)
         tokens = self._encode(text.partition(_REPLY)[2])
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]

@@ -25,7 +25,7 @@ from tandem_rl.model.products import in_pieces, project
 from tandem_rl.model.tensor_files import Tensors
 
 Attend = Callable[[int, Array, Array, Array], Array]  # (layer, q, k, v) to [T, H, D]
-Rope = tuple[Array, Array]  # the cosines and sines of each token's position, [T, 1, D / 2]
+Rotation = tuple[Array, Array]  # the cosines and sines of each token's position, [T, 1, D / 2]
 _BEFORE_ATTENTION = ("input_layernorm", "self_attn.q_", "self_attn.k_", "self_attn.v_")
 
 
@@ -56,7 +56,7 @@ def load(model: Model, tensors: Tensors) -> Weights:
 def _norm(model: Model, x: Array, scale: Array) -> Array:
     y = x.astype(jnp.float32)
     y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + model.arch.norm_eps)
-    return (y * scale).astype(x.dtype)
+    return (y * (1 + scale if model.arch.gemma else scale)).astype(x.dtype)
 
 
 def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
@@ -69,8 +69,8 @@ def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
     return y
 
 
-def _rotate(x: Array, rope: Rope) -> Array:
-    (cos, sin), (a, b) = rope, jnp.split(x, 2, axis=-1)
+def _rotate(x: Array, rope: Rotation, scale: float = 1.0) -> Array:
+    (cos, sin), (a, b) = (scale * wave for wave in rope), jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
@@ -82,7 +82,7 @@ def _half_layer(function: Callable) -> Callable:
 
 
 @_half_layer
-def _before_attention(model: Model, w: Weights, x: Array, rope: Rope) -> tuple[Array, Array, Array]:
+def _before_attention(model: Model, w: Weights, x: Array, rope: Rotation) -> tuple[Array, ...]:
     w, x = model.ready(w), model.constrain(x, model.token_axis)
     h = _norm(model, x, w["input_layernorm.weight"])  # [T, W]
     q, k, v = (
@@ -92,29 +92,39 @@ def _before_attention(model: Model, w: Weights, x: Array, rope: Rope) -> tuple[A
     if model.arch.qk_norm:
         q = _norm(model, q, w["self_attn.q_norm.weight"])
         k = _norm(model, k, w["self_attn.k_norm.weight"])
-    qkv = _rotate(q, rope), _rotate(k, rope), v  # [T, heads, D] each
+    qkv = _rotate(q, rope, model.arch.query_scale), _rotate(k, rope), v  # [T, heads, D] each
     return model.constrain(qkv, model.token_axis, model.head_axis)
 
 
 @_half_layer
 def _after_attention(model: Model, w: Weights, x: Array, attended: Array) -> Array:
-    w = model.ready(w)
+    w, gemma = model.ready(w), model.arch.gemma
     linear = partial(_linear, model, w)
-    x += linear("self_attn.o_proj", attended.reshape(len(x), -1))
-    x = model.constrain(x, model.token_axis)
-    h = _norm(model, x, w["post_attention_layernorm.weight"])
-    x += linear("mlp.down_proj", jax.nn.silu(linear("mlp.gate_proj", h)) * linear("mlp.up_proj", h))
-    return model.constrain(x, model.token_axis)
+
+    def norm(name: str, x: Array) -> Array:
+        return _norm(model, x, w[f"{name}_layernorm.weight"])
+
+    y = linear("self_attn.o_proj", attended.reshape(len(x), -1))
+    x = model.constrain(x + (norm("post_attention", y) if gemma else y), model.token_axis)
+    h = norm("pre_feedforward" if gemma else "post_attention", x)
+    gate = (jax.nn.gelu if gemma else jax.nn.silu)(linear("mlp.gate_proj", h))
+    y = linear("mlp.down_proj", gate * linear("mlp.up_proj", h))
+    return model.constrain(x + (norm("post_feedforward", y) if gemma else y), model.token_axis)
 
 
 # The whole model
 
 
 @partial(jax.jit, static_argnums=0)
-def _embed(model: Model, table: Array, tokens: Array, positions: Array) -> tuple[Array, Rope]:
+def _embed(
+    model: Model, table: Array, tokens: Array, positions: Array
+) -> tuple[Array, list[Rotation]]:
     table = model.constrain(table, *model.weight_sharding(EMBEDDING, table.shape).spec)
-    angles = positions[:, None, None] * jnp.array(model.arch.frequencies)
-    return model.constrain((table[tokens], (jnp.cos(angles), jnp.sin(angles))), model.token_axis)
+    x, rotations = table[tokens] * (model.arch.width**0.5 if model.arch.gemma else 1), []
+    for frequencies, scale in model.arch.ropes:
+        angles = positions[:, None, None] * jnp.array(frequencies)
+        rotations.append((scale * jnp.cos(angles), scale * jnp.sin(angles)))
+    return model.constrain((x, rotations), model.token_axis)
 
 
 @cache
@@ -136,12 +146,12 @@ def forward(
     recompute: bool = False,
 ) -> Array:
     """Hidden states [T, W]. To `recompute` is to keep only each layer's input for the gradient."""
-    x, rope = _embed(model, weights[EMBEDDING], tokens, positions)
+    x, rotations = _embed(model, weights[EMBEDDING], tokens, positions)
 
     def layer(index: int, w: Weights, x: Array) -> Array:
         before = {name: w[name] for name in w if name.startswith(_BEFORE_ATTENTION)}
         after = {name: w[name] for name in w if name not in before}
-        q, k, v = _before_attention(model, before, x, rope)
+        q, k, v = _before_attention(model, before, x, rotations[model.arch.rope_of[index]])
         return _after_attention(model, after, x, attend(index, q, k, v))
 
     for index, names in enumerate(_names_by_layer(tuple(weights))):
@@ -154,9 +164,14 @@ def head_weights(weights: Weights) -> Weights:
     return {NORM: weights[NORM], HEAD: weights.get(HEAD, weights[EMBEDDING])}
 
 
+def _capped(model: Model, z: Array) -> Array:
+    return cap * jnp.tanh(z / cap) if (cap := model.arch.logit_cap) else z
+
+
 def logits(model: Model, head: Weights, x: Array) -> Array:
     """[T, vocabulary], always float32."""
-    return project(_norm(model, x, head[NORM]), head[HEAD], model.on_cpu, jnp.float32)
+    h = _norm(model, x, head[NORM])
+    return _capped(model, project(h, head[HEAD], model.on_cpu, jnp.float32))
 
 
 @partial(jax.jit, static_argnums=0)
@@ -166,7 +181,7 @@ def _predict(
     def predict(head: Weights, x: Array, targets: Array) -> Array:
         # Picking the target's row, and not its logit, spares the gradient a pass over all logits.
         h = _norm(model, x, head[NORM]).astype(jnp.float32)
-        chosen = jnp.sum(h * head[HEAD][targets], axis=-1) / temperature
+        chosen = _capped(model, jnp.sum(h * head[HEAD][targets], axis=-1)) / temperature
         return chosen - jax.nn.logsumexp(logits(model, head, x) * (1 / temperature), axis=-1)
 
     def on_one_device(head: Weights, x: Array, targets: Array) -> Array:
@@ -184,7 +199,7 @@ def token_logprobs(model: Model, weights: Weights, pack: Pack, temperature: floa
     tokens, positions, sees = pack.layout
 
     def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
-        return attention.over_tree(model, q, k, v, sees)
+        return attention.over_tree(model, q, k, v, sees[model.arch.windows[layer]])
 
     overlong = len(tokens) > max(model.pack_tokens, model.sizes.longest_kept)
     x = forward(model, weights, tokens, positions, attend, recompute=overlong)

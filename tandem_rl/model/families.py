@@ -1,16 +1,67 @@
-"""Reads a Hugging Face config.json into the sizes and tensor names of a decoder."""
+"""Reads a Hugging Face config.json into the sizes, tensor names and differences of a decoder."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tandem_rl.console import UserError
+from tandem_rl.model import rope
+from tandem_rl.model.rope import Rope
 
 EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = (*_QKV, "o_proj", *_MLP)
+
+
+Settings = dict[str, Any]  # a config.json
+
+
+class Family(NamedTuple):
+    """How one differs from Llama. The functions take its config and a layer's index."""
+
+    defaults: Settings = {}  # what transformers assumes where config.json is silent
+    slides: Callable[[Settings, int], Any] = lambda c, i: False  # unless layer_types says
+    rotates: Callable[[Settings, int], Any] = lambda c, i: True
+    biased: tuple[str, ...] = ()
+    qk_norm: bool = False
+    gemma: bool = False  # see Architecture
+
+
+def _qwen_slides(c: Settings, i: int) -> Any:
+    return c.get("use_sliding_window") and i >= c["max_window_layers"]
+
+
+def _smollm3_rotates(c: Settings, i: int) -> Any:
+    listed = c.get("no_rope_layers")  # despite its name, 1 means that RoPE is used
+    return listed[i] if listed else (i + 1) % c.get("no_rope_layer_interval", 4)
+
+
+_QWEN = {"sliding_window": 4096, "max_window_layers": 28}
+_MISTRAL = Family({"sliding_window": 4096, "num_key_value_heads": 8}, slides=lambda c, i: True)
+# A multimodal checkpoint's text_config leaves most of these out.
+_GEMMA = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216, "head_dim": 256}
+_GEMMA |= {"num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4}
+_GEMMA |= {"query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 6}
+_GEMMA |= {"rope_theta": 10**6, "rope_local_base_freq": 10**4, "tie_word_embeddings": True}
+FAMILIES = {
+    "llama": Family(),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": Family(_QWEN, _qwen_slides, biased=_QKV),
+    "qwen3": Family(_QWEN | {"head_dim": 128}, _qwen_slides, qk_norm=True),
+    "smollm3": Family(
+        {"rope_theta": 2 * 10**6, "tie_word_embeddings": True, "num_key_value_heads": 4},
+        slides=lambda c, i: c.get("use_sliding_window") and not _smollm3_rotates(c, i),
+        rotates=_smollm3_rotates,
+    ),
+    "gemma3_text": Family(
+        _GEMMA, slides=lambda c, i: (i + 1) % c["sliding_window_pattern"], qk_norm=True, gemma=True
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -23,10 +74,17 @@ class Architecture:
     kv_heads: int
     head_dim: int
     norm_eps: float
-    frequencies: tuple[float, ...]  # of the rotary position embedding
+    ropes: tuple[Rope, ...]  # the distinct ones
+    rope_of: tuple[int, ...]  # which of them each layer has
+    windows: tuple[int, ...]  # how many positions each layer's query sees, its own included; or 0
     tied: bool
     biased: tuple[str, ...]  # the projections that have a bias
     qk_norm: bool
+    # Embeddings grow by sqrt(width), norms scale by 1 + weight, attention and the MLP each have a
+    # norm after them too, and the gate is GELU.
+    gemma: bool
+    query_scale: float  # beyond the usual 1 / sqrt(head_dim)
+    logit_cap: float  # logits are cap * tanh(logit / cap), unless this is 0
 
     def check_tokens(self, tokens: Any) -> None:
         if (largest := np.max(tokens, initial=0)) >= self.vocabulary:
@@ -54,63 +112,115 @@ class Architecture:
         layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (self.width,)
         if self.qk_norm:
             layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
+        if self.gemma:
+            layer |= {f"{at}_feedforward_layernorm.weight": (self.width,) for at in ("pre", "post")}
         shapes = {EMBEDDING: (self.vocabulary, self.width), NORM: (self.width,)}
         for i in range(self.layers):
             shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
         return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDING]}
 
 
-def read(config: dict[str, Any]) -> Architecture:
-    family = config.get("model_type")
-    if family not in ("llama", "qwen2", "qwen3"):
-        raise UserError(f"model_type {family!r} is not supported; use llama, qwen2 or qwen3")
-    # transformers 4 has rope_theta beside rope_scaling; transformers 5 has one rope_parameters.
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope["rope_type"] = rope.get("rope_type") or rope.get("type") or "default"
-    supported: dict[str, tuple[Any, ...]] = {
-        "hidden_act": ("silu",),
-        "rope_type": ("default", "llama3"),
-        "partial_rotary_factor": (1,),
-        "rope_interleaved": (False,),
-        "use_sliding_window": (False,),
-        "quantization_config": (),
-    }
-    for name, values in supported.items():
-        if (value := (config | rope).get(name)) is not None and value not in values:
-            raise UserError(f"the model's {name} = {value!r} is not supported; use one without it")
-    if others := set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise UserError(f"the model's layer_types {sorted(others)} are not supported")
-    if others := {n for n in config.get("architectures") or () if not n.endswith("ForCausalLM")}:
-        raise UserError(f"the architecture {min(others)} is not supported; use a ...ForCausalLM")
+def text_config(config: Settings) -> Settings:
+    """A multimodal Gemma's language model, as a model of its own. Others are as they were."""
+    if config.get("model_type") != "gemma3":
+        return config
+    shared = (
+        "bos_token_id eos_token_id pad_token_id tie_word_embeddings quantization_config".split()
+    )
+    outer = {name: config[name] for name in shared if config.get(name) is not None}
+    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
+    return (config.get("text_config") or {}) | outer | kind
 
-    biased = (*_QKV, "o_proj") if config.get("attention_bias") else ()
-    try:
-        width, heads = config["hidden_size"], config["num_attention_heads"]
-        head_dim = config.get("head_dim") or (128 if family == "qwen3" else width // heads)
-        return Architecture(
-            vocabulary=config["vocab_size"],
-            width=width,
-            mlp_width=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=head_dim,
-            norm_eps=config.get("rms_norm_eps", 1e-6),
-            frequencies=_frequencies(rope, head_dim),
-            tied=config.get("tie_word_embeddings", False),
-            biased=_QKV if family == "qwen2" else biased + (_MLP if config.get("mlp_bias") else ()),
-            qk_norm=family == "qwen3",
+
+def text_name(tensor: str) -> str:
+    """Likewise for a tensor's name, as any version of transformers wrote it."""
+    return re.sub(r"\blanguage_model\.", "", tensor)
+
+
+def read(config: Settings) -> Architecture:
+    config = text_config(config)
+    if (family := FAMILIES.get(config.get("model_type", ""))) is None:
+        raise UserError(
+            f"model_type {config.get('model_type')!r} is not supported: Tandem has no mixtures of "
+            f"experts or linear attention, and knows only {', '.join(FAMILIES)}"
         )
+    c = family.defaults | config
+    _refuse_unless(
+        c,
+        quantization_config=(),
+        attn_logit_softcapping=(),
+        use_bidirectional_attention=(False,),
+        **{"hidden_activation": ("gelu_pytorch_tanh",)}
+        if family.gemma
+        else {"hidden_act": ("silu",)},
+    )
+    if others := set(c.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
+        raise UserError(f"the model's layer_types {sorted(others)} are not supported")
+    if others := {n for n in c.get("architectures") or () if not n.endswith("ForCausalLM")}:
+        raise UserError(f"the architecture {min(others)} is not supported; use a ...ForCausalLM")
+    try:
+        return _architecture(family, c)
     except KeyError as missing:
         raise UserError(f"the model's config.json has no {missing}") from None
+    except (IndexError, TypeError) as error:
+        raise UserError(f"the model's config.json is inconsistent ({error}); restore it") from None
 
 
-def _frequencies(rope: dict[str, Any], head_dim: int) -> tuple[float, ...]:
-    frequencies = rope["rope_theta"] ** (-np.arange(0, head_dim, 2) / head_dim)
-    if rope["rope_type"] == "llama3":
-        # Waves that turned only a few times over the original context are slowed by `factor`.
-        turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-        frequencies *= kept + (1 - kept) / rope["factor"]
-    return tuple(frequencies.tolist())
+def _refuse_unless(settings: Settings, **supported: tuple) -> None:
+    for name, values in supported.items():
+        if (value := settings.get(name)) is not None and value not in values:
+            raise UserError(f"the model's {name} = {value!r} is not supported; use one without it")
+
+
+def _architecture(family: Family, c: Settings) -> Architecture:
+    width, heads, layers = c["hidden_size"], c["num_attention_heads"], range(c["num_hidden_layers"])
+    head_dim, listed = c.get("head_dim") or width // heads, c.get("layer_types")
+    slides = [listed[i] == "sliding_attention" if listed else family.slides(c, i) for i in layers]
+    still = Rope((0.0,) * (head_dim // 2))  # no position embedding at all
+    ropes = [_rope(c, slides[i], head_dim) if family.rotates(c, i) else still for i in layers]
+    distinct = tuple(dict.fromkeys(ropes))
+    biased = (*_QKV, "o_proj") if c.get("attention_bias") else ()
+    return Architecture(
+        vocabulary=c["vocab_size"],
+        width=width,
+        mlp_width=c["intermediate_size"],
+        layers=len(layers),
+        heads=heads,
+        kv_heads=c.get("num_key_value_heads") or heads,
+        head_dim=head_dim,
+        norm_eps=c.get("rms_norm_eps", 1e-6),
+        ropes=distinct,
+        rope_of=tuple(map(distinct.index, ropes)),
+        windows=tuple(c.get("sliding_window") or 0 if sliding else 0 for sliding in slides),
+        tied=c.get("tie_word_embeddings", False),
+        biased=family.biased or biased + (_MLP if c.get("mlp_bias") else ()),
+        qk_norm=family.qk_norm,
+        gemma=family.gemma,
+        query_scale=(head_dim / c.get("query_pre_attn_scalar", head_dim)) ** 0.5,
+        logit_cap=c.get("final_logit_softcapping") or 0.0,
+    )
+
+
+def _rope(c: Settings, sliding: bool, head_dim: int) -> Rope:
+    """transformers 4 has rope_theta beside rope_scaling. transformers 5 has rope_parameters."""
+    given = c.get("rope_parameters") or {}
+    given = given.get("sliding_attention" if sliding else "full_attention") or given
+    if sliding and "rope_local_base_freq" in c:  # Gemma's windows are never stretched
+        settings = c | {"rope_theta": c["rope_local_base_freq"]} | given
+    else:
+        settings = {"rope_theta": 10**4} | c | given | (c.get("rope_scaling") or {})
+    settings["rope_type"] = settings.get("rope_type") or settings.get("type") or "default"
+    _refuse_unless(
+        settings, rope_type=rope.TYPES, partial_rotary_factor=(1,), rope_interleaved=(False,)
+    )
+    return rope.read(settings, head_dim)
+
+
+def context(config: Settings) -> float:
+    """The positions that the model is meant for. Infinite, if its config does not say."""
+    stretch = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    longest = config.get("max_position_embeddings") or np.inf
+    if "yarn" not in stretch.values():  # which users turn on, leaving the rest as it was
+        return longest
+    original = stretch.get("original_max_position_embeddings") or longest
+    return max(longest, round(original * (stretch["factor"] or 1), 0))

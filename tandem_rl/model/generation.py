@@ -128,7 +128,7 @@ def decode(
         def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
             cache[layer] = put(model, cache[layer], rows, (k, v))
             lengths = jnp.where(live, cursor.position + 1, 1)  # cuDNN cannot take 0
-            return attention.over_slots(model, q, *cache[layer], lengths)
+            return attention.over_slots(model, q, *cache[layer], lengths, model.arch.windows[layer])
 
         x = decoder.forward(model, weights, cursor.token, cursor.position, attend)
         logits = _logits(model, decoder.head_weights(weights), x)
@@ -185,7 +185,7 @@ def prefill(
         nonlocal nodes
         nodes = add_new((k, v), add_old(cache.layers[layer], nodes))
         cache.layers[layer] = hand_out(nodes, cache.layers[layer])
-        return attention.over_tree(model, q, *nodes, sees)
+        return attention.over_tree(model, q, *nodes, sees[model.arch.windows[layer]])
 
     return decoder.forward(model, weights, tokens, positions, attend), np.searchsorted(new, tips)
 

@@ -73,10 +73,12 @@ def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float
 
 
 def export(
-    folder: Path, adapters: dict[str, np.ndarray], base: str, rank: int, scale: float
+    folder: Path, adapters: dict[str, np.ndarray], base: str, multimodal: bool, scale: float
 ) -> None:
-    """Writes the adapters as PEFT stores them."""
-    named = ((f"base_model.model.{name}", tensor) for name, tensor in adapters.items())
+    """Writes the adapters as PEFT stores them, under the names that the base model has there."""
+    stem = "model.language_model" if multimodal else "model"
+    rank = next(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
+    named = ((f"base_model.model.{n.replace('model', stem, 1)}", x) for n, x in adapters.items())
     write_tensors(folder, named, stem="adapter_model")
     description = {
         "peft_type": "LORA",
@@ -84,6 +86,6 @@ def export(
         "base_model_name_or_path": base,
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": PROJECTIONS,
+        "target_modules": f"{stem}.*({'|'.join(PROJECTIONS)})" if multimodal else PROJECTIONS,
     }
     (folder / CONFIG).write_text(json.dumps(description, indent=2))

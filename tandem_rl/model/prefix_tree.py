@@ -7,7 +7,8 @@
 A system prompt, a group's prompt and identical completions are all just shared prefixes. Nodes
 are in depth-first order, so node j is an ancestor of node i exactly when j <= i < end[j]: that is
 the attention mask. A block of neighbouring nodes has about one sequence's worth of ancestors,
-so attention gathers those and never looks at the rest of the tree. The trainer computes its
+so attention gathers those and never looks at the rest of the tree. A sliding window goes by
+position, never by node number, and leaves a block fewer still. The trainer computes its
 episodes this way, and the sampler its prompts. All of this is NumPy, on the host.
 """
 
@@ -35,6 +36,8 @@ class Visibility(NamedTuple):
     keys: Array  # [blocks, K] those nodes
     first: Array  # [blocks, K] a key is visible to the queries first <= t < last
     last: Array  # [blocks, K]
+    positions: Array  # [blocks, K] and only to those whose window reaches back to its position
+    earliest: Array  # [blocks, Q] the first position that each query's window reaches
 
 
 class Layout(NamedTuple):
@@ -42,7 +45,11 @@ class Layout(NamedTuple):
 
     tokens: Array  # [T]
     positions: Array  # [T]
-    sees: Visibility
+    sees: dict[int, Visibility]  # for each of the model's windows
+
+    @property
+    def unpadded(self) -> int:
+        return max(int(each.last.max()) for each in self.sees.values())
 
 
 class Pack(NamedTuple):
@@ -97,15 +104,26 @@ def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
     size, block = bucket(len(queries), model.sizes.unit * model.token_shares), model.sizes.block
     nodes = np.arange(len(tree.tokens))
     first, last = np.searchsorted(queries, nodes), np.searchsorted(queries, tree.ends)
-    seen = [
-        np.flatnonzero((first < start + block) & (last > np.maximum(first, start)))
-        for start in range(0, size, block)
-    ]
-    # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width is a
-    # multiple of 128, as it must be: on other ones, cuDNN's backward pass has given NaN.
-    width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
-    sees = Visibility(*(np.stack([pad(a[n], width) for n in seen]) for a in (nodes, first, last)))
-    return Layout(pad(tree.tokens[queries], size), pad(tree.positions[queries], size), sees)
+    positions = pad(tree.positions[queries], size)
+
+    def keys_of(start: int, earliest: np.ndarray) -> np.ndarray:
+        keys = np.flatnonzero((first < start + block) & (last > np.maximum(first, start)))
+        # Drop those that no window reaches, among the block's queries up to their last one.
+        reach = np.minimum.accumulate(earliest)[np.minimum(last[keys] - start, block) - 1]
+        return keys[tree.positions[keys] >= reach]
+
+    def visibility(window: int) -> Visibility:
+        earliest = (positions - window + 1 if window else 0 * positions).reshape(-1, block)
+        seen = [keys_of(i * block, each) for i, each in enumerate(earliest)]
+        # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width
+        # must be a multiple of 128: on other ones, cuDNN's backward pass has given NaN.
+        width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
+        by_key = nodes, first, last, tree.positions
+        lists = (np.stack([pad(values[keys], width) for keys in seen]) for values in by_key)
+        return Visibility._make([*lists, earliest])
+
+    sees = {window: visibility(window) for window in {*model.arch.windows}}
+    return Layout(pad(tree.tokens[queries], size), positions, sees)
 
 
 def pack(model: Model, tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> Pack:

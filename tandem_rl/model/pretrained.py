@@ -22,7 +22,7 @@ from tandem_rl.model.tensor_files import (
     INDEX,
     TensorFiles,
     Tensors,
-    checksum,
+    changed,
     read_json,
     write_tensors,
 )
@@ -38,6 +38,7 @@ WRITTEN = ("model*.safetensors", INDEX, "config.json", MARK, *_COMPANIONS)  # by
 class Pretrained:
     folder: Path  # which has the tokenizer
     config: dict[str, Any]
+    is_multimodal: bool  # then `config` and `tensors` are its language model's
     tensors: Callable[[], Tensors]
     files: list[Path]  # those that decide what the model is and how it is spoken to
 
@@ -74,7 +75,9 @@ class Pretrained:
         return chat_files.read(self.folder, self.config, choice, self._template)
 
     def _open_model(self, folder: Path) -> None:
-        self.folder, self.config = folder, read_json(folder / "config.json")
+        whole = read_json(folder / "config.json")
+        self.folder, self.config = folder, families.text_config(whole)
+        self.is_multimodal = self.config is not whole
         if "model_type" not in self.config and "dataset_sha256" in self.config:
             raise UserError(
                 f"{folder} is a run's folder; give {folder}/model, or one of its checkpoints"
@@ -95,9 +98,8 @@ class Pretrained:
 
     def _open_checkpoint(self, folder: Path) -> None:
         run, stored = self.trained_with, TensorFiles(folder)
-        for name, crc in read_json(folder / "state.json").get("files", {}).items():
-            if checksum(folder / name) != crc:
-                raise UserError(f"{folder / name} is damaged; use another checkpoint")
+        if name := changed(folder, read_json(folder / "state.json").get("files", {})):
+            raise UserError(f"{folder / name} is damaged; use another checkpoint")
         if not run:
             raise UserError(f"{folder} needs its run's config.json, two folders up; put it back")
         exported, rank = folder.parents[1] / "model", run["lora_rank"]
@@ -123,12 +125,8 @@ class Pretrained:
             base = Pretrained(str(next(nearby, base_id)), revision)
         except (UserError, RecursionError) as error:
             raise UserError(f"{near} needs its base model: {error!s:.600}") from None
-        self.folder, self.config, self.tensors, self.files = (
-            base.folder,
-            base.config,
-            base.tensors,
-            base.files,
-        )
+        self.folder, self.config, self.is_multimodal = base.folder, base.config, base.is_multimodal
+        self.tensors, self.files = base.tensors, base.files
 
     def _merge(self, adapters: dict[str, np.ndarray], scale: float) -> None:
         base = self.tensors

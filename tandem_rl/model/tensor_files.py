@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tandem_rl.console import UserError
+from tandem_rl.model.families import text_name
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 SHARD_BYTES = 2**31  # about the most that writing holds in host memory
@@ -35,6 +36,11 @@ def checksum(*paths: Path) -> int:
     return crc
 
 
+def changed(folder: Path, checksums: dict[str, int]) -> str | None:
+    """The first of these files that is not as it was."""
+    return next((name for name, crc in checksums.items() if checksum(folder / name) != crc), None)
+
+
 class TensorFiles:
     def __init__(self, folder: Path, file: str = "model.safetensors") -> None:
         """As in transformers, a single file wins over an index beside it."""
@@ -53,17 +59,18 @@ class TensorFiles:
                 f"{folder} has no {file}{f', only {others}' * bool(others)}; "
                 "save the model with transformers' save_pretrained"
             )
-        self.folder, self.where = folder, dict[str, Path]()
+        self.folder, self.where = folder, dict[str, tuple[Path, str]]()
         for path in self.paths:
             try:
                 with safe_open(path, framework="numpy") as opened:
-                    self.where |= dict.fromkeys(opened.keys(), path)
+                    self.where |= {text_name(name): (path, name) for name in opened.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise UserError(f"cannot read {path}: {error}") from None
 
     def get(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
-        if not (path := self.where.get(name)):
+        if name not in self.where:
             raise UserError(f"cannot read {name}: no file of {self.folder} has it")
+        path, name = self.where[name]
         with safe_open(path, framework="numpy") as file:
             if (kind := file.get_slice(name).get_dtype()) not in ("F32", "BF16", "F16", "F64"):
                 raise UserError(f"{name} in {path} is {kind}; use a model that is not quantized")

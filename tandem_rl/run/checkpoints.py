@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from tandem_rl.console import UserError, warn
 from tandem_rl.episode import FORMAT
-from tandem_rl.model.tensor_files import Tensors, checksum, write_tensors
+from tandem_rl.model.tensor_files import Tensors, changed, checksum, write_tensors
 from tandem_rl.run import files
 
 State = dict[str, Any]
@@ -57,9 +57,8 @@ def read(folder: Path) -> State:
         raise UserError(f"{folder} was written by a newer Tandem; upgrade to resume it")
     if not intact or ("crc32" not in state and state.keys() != _UNSEALED):
         raise ValueError("state.json has changed")
-    for name, crc in state.get("files", {}).items():
-        if checksum(folder / name) != crc:
-            raise ValueError(f"{name} has changed")
+    if name := changed(folder, state.get("files", {})):
+        raise ValueError(f"{name} has changed")
     for path in [*folder.glob("model*.safetensors")] or [folder / "model.safetensors"]:
         with safe_open(path, framework="numpy"):  # without checksums, this finds a short file
             pass

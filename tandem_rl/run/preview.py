@@ -3,6 +3,7 @@
 from tandem_rl.config import Config
 from tandem_rl.console import say, warn
 from tandem_rl.data.problems import Problems
+from tandem_rl.model import families
 from tandem_rl.model.chat import Chat
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.tasks.task import Task, with_system
@@ -43,12 +44,12 @@ def show(c: Config, problems: Problems, source: Pretrained, chat: Chat) -> None:
             "prompts end with the assistant's own words, and the model goes on from them. If those "
             "are the solution, leave them out, as with --prompt_column messages.0.content"
         )
-    limit = source.config.get("max_position_embeddings")
-    if limit and c.max_prompt_length + c.max_response_length > limit:
+    limit = families.context(source.config)
+    if c.max_prompt_length + c.max_response_length > limit:
         warn(
             f"--max_prompt_length {c.max_prompt_length} and --max_response_length "
             f"{c.max_response_length} add up to more than the model's max_position_embeddings of "
-            f"{limit}, beyond which it is untrained; lower one of them"
+            f"{limit:.0f}, beyond which it is untrained; lower one of them"
         )
     before = source.trained_with
     if changed := [

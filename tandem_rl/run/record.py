@@ -204,7 +204,7 @@ class Run:
             with files.atomically(
                 self.folder.export_folder("adapter"), [*lora.WRITTEN, MARK]
             ) as to:
-                lora.export(to, adapters, self.source.name, c.lora_rank, c.lora_scale)
+                lora.export(to, adapters, self.source.name, self.source.is_multimodal, c.lora_scale)
                 files.write_json(to / MARK, self.folder.record)
             trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)
         if c.export_dtype == "bfloat16":  # as the policy was rounded

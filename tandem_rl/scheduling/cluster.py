@@ -82,7 +82,7 @@ def follows(config: Config) -> bool:
 def everywhere(function: Callable[..., Result], *args: Any) -> Result:
     """Makes the learner, or calls a method of it, in every trainer process.
 
-    The arguments may be the config, JSON values, NumPy arrays, and named tuples of those.
+    The arguments may be the config, JSON values, NumPy arrays, and dicts and named tuples of those.
     """
     if not _leads:
         return function(*args)
@@ -144,6 +144,8 @@ def _flatten(value: Any, arrays: io.BytesIO) -> list:
     if isinstance(value, tuple | Config):
         items = value if isinstance(value, tuple) else vars(value).values()
         return [type(value).__name__, *(_flatten(item, arrays) for item in items)]
+    if isinstance(value, dict):
+        return ["dict", *(_flatten(pair, arrays) for pair in value.items())]
     return ["json", value]
 
 
@@ -152,4 +154,6 @@ def _rebuild(described: list, arrays: io.BytesIO, kinds: dict[str, type]) -> Any
     if kind in ("json", "array"):
         return parts[0] if parts else np.load(arrays, allow_pickle=False)
     items = [_rebuild(part, arrays, kinds) for part in parts]
-    return tuple(items) if kind == "tuple" else kinds[kind](*items)
+    if kind in ("tuple", "dict"):
+        return tuple(items) if kind == "tuple" else dict(items)
+    return kinds[kind](*items)

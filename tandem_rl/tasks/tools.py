@@ -21,6 +21,7 @@ _CALL = re.compile(
     r"|<tool_call>(?!\s*<function=)(?P<json>.*?)(?P<ended></tool_call>|\Z)",
     re.DOTALL,
 )
+_MISTRAL = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\](\w*))?(?:\[ARGS\])?(.*)", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter *=([^>\n]*)>\n?(.*?)\n?(</parameter>|\Z)", re.DOTALL)
 
 
@@ -28,6 +29,7 @@ class Call(NamedTuple):
     name: str = ""
     arguments: dict[str, Any] = {}
     error: str = ""  # what to tell the model, if the call is malformed
+    id: str = ""  # if the model gave it one
 
 
 def schema(function: Callable) -> dict[str, Any]:
@@ -91,7 +93,7 @@ def instructions(schemas: list[dict[str, Any]], must_call: bool = False) -> str:
 
 
 def parse(reply: str) -> list[Call]:
-    """Finds calls in DeepSWE's <function=...>, Qwen's <tool_call> and Llama 3's bare JSON forms."""
+    """Finds DeepSWE's <function=...>, Qwen's <tool_call>, [TOOL_CALLS] and Llama's bare JSON."""
     calls = []
     for match in _CALL.finditer(reply):
         if match["json"] is not None:
@@ -103,6 +105,7 @@ def parse(reply: str) -> list[Call]:
             calls.append(Call(match["name"].strip(), {k.strip(): v for k, v, _ in parameters}))
         else:
             calls.append(Call(error="close each parameter with </parameter>, then </function>"))
+    calls = calls or [call for x in reply.split("[TOOL_CALLS]")[1:] for call in _from_mistral(x)]
     bare = reply.strip().removeprefix("<|python_tag|>")
     looks_like_call = re.match(r'\{\s*"(name|type)"', bare) and re.search(
         '"(parameters|arguments)"', bare
@@ -120,14 +123,24 @@ def _finite(text: str) -> float:
 _JSON = json.JSONDecoder(strict=False, parse_constant=_finite, parse_float=_finite)
 
 
-def _from_json(text: str) -> Call:
+def _from_mistral(text: str) -> list[Call]:
+    """Older models write a JSON list of calls, and newer ones NAME[ARGS]{...}."""
+    if found := _MISTRAL.match(text):
+        return [_from_json({"name": found[1], "id": found[2], "arguments": found[3]})]
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(listed := _JSON.raw_decode(text.strip())[0], list):
+            return [*map(_from_json, listed)]
+    return [_from_json(text)]
+
+
+def _from_json(given: Any) -> Call:
     try:
-        call = _JSON.decode(text)
+        call = _JSON.decode(given) if isinstance(given, str) else given
         arguments = call.get("arguments", call.get("parameters", {}))
         arguments = _JSON.decode(arguments) if isinstance(arguments, str) else arguments
         if too_deep([[[[[[[arguments]]]]]]]):  # as deep as it will be in the episode
             raise ValueError("it is nested too deeply")
-        return Call(call["name"] + "", {**arguments})
+        return Call(call["name"] + "", {**arguments}, id=str(call.get("id") or ""))
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         return Call(error=f'a call must be JSON with a "name" and "arguments" ({error})')
 

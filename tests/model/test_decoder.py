@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import synthetic
-from helpers import lines_run, load, make_episode, slow_logprobs
+from helpers import WINDOWED, lines_run, load, make_episode, slow_logprobs
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,17 +20,30 @@ def sized(model, **sizes):
     return dataclasses.replace(model, sizes=model.sizes._replace(**sizes))
 
 
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7), min_size=1, max_size=8))
-def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors(sequences):
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), min_size=1, max_size=8),
+    st.integers(0, 5),
+)
+def test_each_prefix_is_one_node_that_sees_exactly_its_ancestors_in_the_window(sequences, window):
     tree = prefix_tree.build([np.int32(s) for s in sequences])
     assert len(tree.tokens) == len({tuple(s[: i + 1]) for s in sequences for i in range(len(s))})
-    layout = prefix_tree.lay_out(sized(MODEL, block=4, unit=4), tree, np.arange(len(tree.tokens)))
+    model = sized(windowed(window), block=4, unit=4)
+    layout = prefix_tree.lay_out(model, tree, np.arange(len(tree.tokens)))
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert layout.tokens[path].tolist() == sequence
         for i, node in enumerate(path):
-            keys, first, last = (a[node // 4] for a in layout.sees)
-            assert keys[(first <= node) & (node < last)].tolist() == path[: i + 1].tolist()
+            keys, first, last, positions, earliest = (a[node // 4] for a in layout.sees[window])
+            seen = keys[(first <= node) & (node < last) & (positions >= earliest[node % 4])]
+            assert seen.tolist() == path[: i + 1][-window:].tolist()
             assert layout.positions[node] == i
+
+
+def windowed(window):
+    return dataclasses.replace(MODEL, arch=dataclasses.replace(MODEL.arch, windows=(window,) * 2))
+
+
+def test_a_window_bounds_the_keys_that_are_gathered():
+    assert packed(windowed(100), 1000, 3000, 3).layout.sees[100].keys.shape[1] <= 320
 
 
 def packed(model, prompt, reply, count):
@@ -41,13 +54,15 @@ def packed(model, prompt, reply, count):
 def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
     assert len({str(jax.tree.map(np.shape, packed(MODEL, n, 4, 4))) for n in (17, 18, 19)}) == 1
     assert len({prefix_tree.bucket(n, 64) for n in range(1, 40000)}) < 21
-    assert len({packed(MODEL, 100, 128, count).layout.sees.keys.shape[1] for count in (8, 80)}) == 1
+    assert (
+        len({packed(MODEL, 100, 128, count).layout.sees[0].keys.shape[1] for count in (8, 80)}) == 1
+    )
 
 
 def test_on_an_accelerator_every_key_length_is_a_multiple_of_128():
     model = dataclasses.replace(MODEL, sizes=placement.ACCELERATOR)
     assert not any(
-        packed(model, n, 9, 3).layout.sees.keys.shape[1] % 128 for n in range(1, 5000, 61)
+        packed(model, n, 9, 3).layout.sees[0].keys.shape[1] % 128 for n in range(1, 5000, 61)
     )
 
 
@@ -85,9 +100,10 @@ class OnGpu(placement.Model):
     on_cpu = False
 
 
-@pytest.mark.parametrize("path", ["usual", "in pieces", "gpu"])
+@pytest.mark.parametrize("path", ["usual", "in pieces", "gpu", "window"])
 def test_logprobs_and_gradients_match_the_textbook(tmp_path, path, pretend_cudnn):
     family = {"model_type": "qwen2", "tie_word_embeddings": False} if path == "in pieces" else {}
+    family |= WINDOWED if path in ("window", "gpu") else {}
     source, model, weights = load(synthetic.write(tmp_path, **family), "tokens")
     if path == "in pieces":  # as long episodes are
         model = sized(model, pack_tokens=64, longest_kept=64, scores=1, logits=64 * 264)

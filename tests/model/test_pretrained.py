@@ -15,9 +15,12 @@ from tandem_rl.model.pretrained import Pretrained
     [
         ({"model_type": "gpt2"}, "gpt2"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"rope_scaling": {"type": "yarn"}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen3_5", "text_config": {}}, "qwen3_5"),
+        ({"model_type": "gemma3", "quantization_config": {}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
     ],
@@ -30,7 +33,8 @@ def test_unsupported_models_are_refused_by_name(change, name):
 def test_both_config_styles_give_the_same_rope():
     old = families.read(synthetic.SHAPES["tiny"] | {"rope_theta": 256, "rope_scaling": None})
     new = families.read(synthetic.SHAPES["tiny"] | {"rope_parameters": {"rope_theta": 256}})
-    assert old.frequencies == new.frequencies == pytest.approx([2.0**-i for i in range(8)])
+    assert old.ropes == new.ropes
+    assert old.ropes[0].frequencies == pytest.approx([2.0**-i for i in range(8)])
 
 
 def test_sharded_files_round_trip_and_damage_is_named(tiny, tmp_path, monkeypatch):

@@ -6,7 +6,17 @@ import jax
 import numpy as np
 import pytest
 import synthetic
-from helpers import END, PLUGINS, assert_true_logprobs, load, make_player, play, slow_logits, ticket
+from helpers import (
+    END,
+    PLUGINS,
+    WINDOWED,
+    assert_true_logprobs,
+    load,
+    make_player,
+    play,
+    slow_logits,
+    ticket,
+)
 
 from tandem_rl.model import generation, sampler
 
@@ -15,10 +25,10 @@ def tokens_of(groups):
     return [episode.tokens.tolist() for group in groups for episode in group]
 
 
-@pytest.mark.parametrize("head_dim", [4, 16])
-def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(tmp_path, monkeypatch, head_dim):
+@pytest.mark.parametrize("kind", [{"head_dim": 4}, {}, WINDOWED])
+def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(sampler, "TINY_CACHE_BYTES", 0)
-    folder = synthetic.write(tmp_path, head_dim=head_dim, eos_token_id=[END, 1])
+    folder = synthetic.write(tmp_path, eos_token_id=[END, 1], **kind)
     player, weights = make_player(folder, max_response_length=150, decode_slots=5)
     orders = [ticket(n, 4, 0.9, prompt="ab"[n % 2] * (9 + n)) for n in range(3)]
     groups = play(player, weights, *orders)

@@ -1,5 +1,6 @@
 """Several devices and several trainer processes give the single-device result."""
 
+import functools
 import json
 import re
 import shutil
@@ -9,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import synthetic
 from helpers import (
     DIGITS,
     PLUGINS,
     SUMS,
+    WINDOWED,
     assert_each_ticket_once,
     exported,
     free_address,
@@ -53,7 +56,9 @@ def two_hosts(train, *args):
 
 
 @pytest.mark.slow
-def test_four_devices_then_two_processes_equal_one_device(train, start, tiny, tmp_path):
+def test_four_devices_then_two_processes_equal_one_device(train, start, tmp_path):
+    tiny = synthetic.write(tmp_path / "windowed", **WINDOWED)
+    train = functools.partial(train, "--model_id", tiny)
     train(*UNEVEN, "--max_steps", 1, out="one").ends()
     trainer = train(*UNEVEN, "--max_steps", 1, "--local_workers", 0, devices=4)
     worker = start(
@@ -109,8 +114,8 @@ def test_local_workers_get_their_devices_and_the_runs_options(train, tmp_path):
 
 
 @pytest.mark.parametrize("devices", [2, 4])  # the model has two key-value heads
-def test_a_sharded_worker_records_the_same_episodes_as_one_device(start, tiny, tmp_path, devices):
-    model = shutil.copytree(tiny, tmp_path / "model")
+def test_a_sharded_worker_records_the_same_episodes_as_one_device(start, tmp_path, devices):
+    model = synthetic.write(tmp_path / "model", **WINDOWED)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(20))}))
     options = f"--evaluate --model_id {model} --dataset {SUMS} --task {PLUGINS}:Chatty"
     options = [*options.split(), "--num_generations=3", "--max_response_length=120"]

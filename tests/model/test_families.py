@@ -1,0 +1,188 @@
+"""Each family against transformers: sampling, one whole update, the export, and tool calls."""
+
+import json
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import pytest
+import synthetic
+from helpers import SHOP, call, lines, make_player, play, script, ticket
+from huggingface_hub import snapshot_download
+
+from tandem_rl import user_code
+from tandem_rl.model import chat_files, families
+from tandem_rl.model.chat import Chat
+from tandem_rl.tasks import tools
+
+pytestmark = pytest.mark.peers
+
+SIZES = {"vocab_size": 264, "hidden_size": 48, "intermediate_size": 40, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "rms_norm_eps": 1e-3}
+SIZES |= {"eos_token_id": 257, "pad_token_id": 263, "bos_token_id": None}
+YARN = {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 40}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 7, "sliding_window": 9}
+GEMMA["layer_types"] = ["sliding_attention", "full_attention", "sliding_attention"]
+GEMMA["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 3.0, "rope_theta": 900.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+}
+SLIDING = {"use_sliding_window": True, "sliding_window": 5}
+FAMILIES = {
+    "gemma3_text": GEMMA | {"final_logit_softcapping": 4.0},
+    "gemma3": GEMMA,
+    "mistral": {"sliding_window": 7, "head_dim": 20},
+    "smollm3": SLIDING | {"no_rope_layers": [1, 0, 1], "mlp_bias": True},
+    "qwen3": SLIDING | {"max_window_layers": 2, "rope_parameters": YARN | {"rope_theta": 200.0}},
+}
+
+
+@pytest.fixture(autouse=True)
+def peers():
+    global torch, transformers, Reference
+    import torch
+    import transformers
+    from transformers import AutoModelForCausalLM as Reference
+
+
+def write(family, folder, tiny):
+    torch.manual_seed(0)
+    settings = SIZES | FAMILIES[family]
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+        vision |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+        settings = {"text_config": settings, "vision_config": vision, "mm_tokens_per_image": 4}
+    model = Reference.from_config(transformers.AutoConfig.for_model(family, **settings))
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder)
+    for path in tiny.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    return folder
+
+
+def logprobs(model, episode):
+    tokens, at = torch.tensor(episode["tokens"]), np.flatnonzero(episode["mask"])
+    return (model(tokens[None]).logits[0] / 0.8).log_softmax(-1)[at - 1, tokens[at]]
+
+
+def assert_sampled_by(model, episodes):
+    for e in episodes:
+        recorded = np.array(e["logprobs"])[np.flatnonzero(e["mask"])]
+        np.testing.assert_allclose(recorded, logprobs(model, e).detach(), rtol=1e-4, atol=1e-5)
+
+
+def text_weights(model):
+    named = {name.replace("language_model.", ""): x for name, x in model.named_parameters()}
+    return {name: x for name, x in named.items() if "vision" not in name and "multi" not in name}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sampling_an_update_and_the_export_equal_pytorch(run_here, tiny, tmp_path, family):
+    folder = write(family, tmp_path / "model", tiny)
+    settings = {"max_response_length": 40, "temperature": 0.8, "adam_eps": 1e-3, "max_steps": 1}
+    run_here(model_id=folder, weight_decay=0.1, **settings)
+    model, episodes = Reference.from_pretrained(folder), lines(tmp_path / "run/episodes.jsonl")
+    assert_sampled_by(model, episodes)
+
+    weights = text_weights(model)
+    start = {name: x.detach().clone() for name, x in weights.items()}
+    for module in model.modules():  # PyTorch alone would spare this row its gradient
+        module.padding_idx = None
+    total = sum(-e["advantage"] * logprobs(model, e).sum() for e in episodes)
+    (total / sum(sum(e["mask"]) for e in episodes)).backward()
+    torch.nn.utils.clip_grad_norm_(weights.values(), 1.0)
+    torch.optim.AdamW(weights.values(), 0.01, eps=1e-3, weight_decay=0.1).step()
+    exported, report = Reference.from_pretrained(tmp_path / "run/model", output_loading_info=True)
+    assert not any(report.values())
+    ours, theirs = (
+        torch.cat([(each[name] - start[name]).ravel() for name in start])
+        for each in (text_weights(exported), weights)
+    )
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    np.testing.assert_allclose(
+        *(logprobs(m, episodes[0]).detach() for m in (exported, model)), 1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral", "smollm3"])
+def test_an_adapter_means_the_same_to_peft(run_here, tiny, tmp_path, family):
+    import peft
+
+    folder = write(family, tmp_path / "model", tiny)
+    settings = {"max_response_length": 40, "temperature": 0.8, "max_steps": 1}
+    run_here(model_id=folder, lora_rank=2, **settings)
+    run_here(model_id=tmp_path / "run/adapter", output_dir=tmp_path / "next", **settings)
+    episodes, base = lines(tmp_path / "next/episodes.jsonl"), Reference.from_pretrained(folder)
+    with pytest.raises(AssertionError):
+        assert_sampled_by(base, episodes)
+    assert_sampled_by(peft.PeftModel.from_pretrained(base, tmp_path / "run/adapter"), episodes)
+
+
+@pytest.mark.parametrize(
+    "sparse",
+    [
+        {"model_type": "gemma3_text", "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {"model_type": "gemma3_text", "sliding_window_pattern": 4, "rope_local_base_freq": 50.0},
+        {"model_type": "smollm3", "no_rope_layer_interval": 3} | SLIDING,
+        {"model_type": "mistral"},
+        {"model_type": "mistral", "sliding_window": None},
+        {"model_type": "qwen2", "max_window_layers": 5, "num_key_value_heads": 8} | SLIDING,
+    ],
+)
+def test_what_a_config_leaves_out_is_what_transformers_assumes(sparse):
+    sizes = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 13, "vocab_size": 9}
+    sparse = sparse | (
+        {} if "gemma" in sparse["model_type"] else sizes | {"num_attention_heads": 8}
+    )
+    whole = transformers.AutoConfig.for_model(**json.loads(json.dumps(sparse))).to_dict()
+    assert families.read(sparse) == families.read(whole)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [{}, {"truncate": False, "beta_fast": 4, "beta_slow": 0.5}, {"attention_factor": 0.7}]
+    + [{"mscale": 2.0, "mscale_all_dim": 0.5}, {"original_max_position_embeddings": 32768}],
+)
+def test_yarn_has_transformers_frequencies_and_scale(more):
+    config = transformers.Qwen3Config(rope_scaling=YARN | more, rope_theta=1e6, head_dim=32)
+    frequencies, scale = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["yarn"](config)
+    (rope,) = families.read(config.to_dict()).ropes
+    np.testing.assert_allclose([*rope.frequencies, rope.scale], [*frequencies, scale], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "mistral_v3"])
+def test_tools_work_in_templates_that_have_no_place_for_them(tmp_path, name):
+    folder, end = synthetic.write(tmp_path), "<end_of_turn>" if name == "gemma3" else "</s>"
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": end})
+    tokenizer.add_tokens(["\n\n"])
+    tokenizer.chat_template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
+    tokenizer.save_pretrained(folder)
+    player, weights = make_player(folder, task=SHOP)
+    buys = call("buy", item="tea", count=2)
+    script(player, [[*tokenizer.encode(x), tokenizer.eos_token_id] for x in (buys, "Done")])
+    ((episode,),) = play(player, weights, ticket())
+    system, first, *rest = episode.messages
+    assert [m["role"] for m in rest] == ["assistant", "user", "assistant"]
+    first = first | {"content": f"{system['content']}\n\n{first['content']}"}
+    whole = tokenizer.apply_chat_template([first, *rest], tokenize=False)
+    # The spaces with which Mistral's templates begin a reply are the model's to write.
+    assert tokenizer.decode(episode.tokens).replace(" ", "") == whole.replace(" ", "").strip()
+
+
+def test_smollm3s_own_template_and_tokenizer_describe_tools_and_their_results():
+    folder = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"])
+    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(folder), Path(folder)
+    chat = Chat(chat_files.read(folder, {}), thinking=False)
+    schemas = [tools.schema(user_code.load(SHOP)().buy)]
+    said = '<tool_call>\n{"name": "buy", "arguments": {"item": "tea"}}\n</tool_call>'
+    talk = [{"role": "user", "content": "Tea"}, {"role": "assistant", "content": said}]
+    talk.append({"role": "tool", "content": "bought"})
+    reply = [*tokenizer.encode(said), tokenizer.eos_token_id]
+    whole = tokenizer.apply_chat_template(
+        talk, schemas, add_generation_prompt=True, enable_thinking=False
+    )["input_ids"]
+    assert chat.prompt(talk[:1], schemas) + reply + chat.observation(talk[2:], schemas) == whole
+    assert tools.parse(chat.reply(reply)) == [tools.Call("buy", {"item": "tea"})]
