@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import faulthandler
 import functools
 import inspect
@@ -9,7 +10,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from typing import Any
 
 _here = threading.local()  # on a Caller's thread, `caller` is that Caller
@@ -101,6 +102,33 @@ class Caller:
                 ending = None, ordinary(error)
             with contextlib.suppress(RuntimeError):  # nobody is waiting any more
                 outcome.set_result(ending)
+
+
+class Background:
+    """A call that runs beside those of the present Caller, until it ends or is closed."""
+
+    def __init__(self, function: Callable, *args: Any) -> None:
+        self.outcome: Future = Future()
+        self._caller = Caller(_here.caller.threads)
+        self._thread = threading.Thread(target=self._run, args=[function, *args], daemon=True)
+        self._thread.start()
+
+    def _run(self, function: Callable, *args: Any) -> None:
+        _here.caller = self._caller
+        try:
+            self.outcome.set_result(resolved(function(*args)))
+        except BaseException as error:
+            with contextlib.suppress(InvalidStateError):  # it was interrupted just as it ended
+                self.outcome.set_exception(ordinary(error))
+
+    def close(self) -> None:
+        """Python cannot kill a thread. This raises SystemExit in it, at its next line."""
+        if self._caller.awaiting:
+            self._caller.awaiting.cancel()
+        elif not self.outcome.done():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+        self._thread.join(0.2)
 
 
 def resolved(result: Any) -> Any:

@@ -19,6 +19,12 @@ def _flag(
     return field(default=default, metadata={"help": text, "scope": scope, "range": (least, most)})
 
 
+# What a trainer's advantages come from. Only a fork, such as those in examples/, changes it.
+#   rewards    of episodes that workers play, judged against their group's
+#   episodes   that workers play, with no need for a reward, an answer or siblings
+#   rows       of the dataset, so that workers only evaluate
+LearnsFrom = Literal["rewards", "episodes", "rows"]
+
 _TINY = 1e-30  # as a lower limit: any positive number
 _ALMOST_1 = 1 - 1e-9
 _HUGE, _MONTH = 2**16, 31 * 86400  # more than these is surely a slip of the finger

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -100,7 +100,7 @@ class Chat:
     ) -> list[int]:
         """Of a prompt that cannot fit in `most` tokens, only enough is read to show that."""
         if not self.is_raw:
-            messages = _map_text(messages, lambda text: _hide(self.control, text))
+            messages, tools = _map_text([messages, [*tools]], partial(_hide, self.control))
         text = self.rendered(messages, tools)
         if len(text) > 32 * most and len(start := self._encode(text[: 32 * most])) > 2 * most:
             return start
@@ -129,7 +129,7 @@ class Chat:
 
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
-        messages = _map_text(messages, lambda text: _hide(self._added, text))
+        messages, tools = _map_text([messages, [*tools]], partial(_hide, self._added))
         # Mistral's template demands an id of nine characters, though its model may write none.
         for i, message in enumerate(messages):
             if message["role"] == "tool" and len(message.get("tool_call_id") or "") != 9:
@@ -138,6 +138,22 @@ class Chat:
         tokens = self._encode(text.partition(_REPLY)[2])
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]
         return tokens[closers[0] + 1 :] if closers else tokens
+
+    def as_sampled(self, message: dict[str, Any]) -> list[int]:
+        """The tokens that a model would sample to make this reply, its end token included."""
+        message = _map_text(message, partial(_hide, self.control))
+        opening, whole = (
+            self._render(_HELLO),
+            self._render([*_HELLO, message], add_generation_prompt=False),
+        )
+        text = message["content"].removeprefix("<think>\n" * self._opens_thought)
+        tokens = self._encode(whole.removeprefix(opening) if whole.startswith(opening) else text)
+        ends = [i for i, token in enumerate(tokens) if token in self.files.end_tokens]
+        return (
+            tokens[: ends[0] + 1]
+            if ends
+            else [*tokens, self.end_of_turn() or self.files.end_tokens[0]]
+        )
 
     def end_of_turn(self) -> int | None:
         """The control token with which the template closes a reply, if it has one."""

@@ -65,7 +65,7 @@ class Tally:
                 self.totals[f"status/{status}"] += episode.status == status
             # From another kind of worker, -log p of the samples estimates the entropy.
             entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
-            self.mean("entropy", float(entropy), episode.sampled)
+            self.mean("entropy", float(entropy), episode.sampled * (group.worker >= 0))
             played = len(episode.tokens) > 0  # one that failed to start has no length
             self.mean("prompt_length", episode.prompt_length, played)
             self.mean("response_length", len(episode.tokens) - episode.prompt_length, played)
@@ -75,12 +75,12 @@ class Tally:
         """`sums` is what trainer_worker.loss measured, and `workers` who sampled each token."""
         self.totals["tokens_computed"] += nodes
         self.mean("loss", float(sums["loss"]), 0)  # these two are counted for a whole update
-        self.mean("clip_fraction", int(sums["clipped"].sum()), 0)
-        for name in ("logprob_gap", "sampler_kl", "importance_weight", "kl"):
-            if name in sums:
-                self.mean(name, float(sums[name].sum()), len(workers))
-        self.maximum("importance_weight_max", float(sums["importance_weight"].max()))
-        for worker in np.unique(workers):
+        self.mean("clip_fraction", int(np.sum(sums.get("clipped", 0))), 0)
+        for name in sorted(sums.keys() - {"loss", "clipped"}):  # a fork's own are logged too
+            self.mean(name, float(sums[name][: len(workers)].sum()), len(workers))
+        if "importance_weight" in sums:
+            self.maximum("importance_weight_max", float(sums["importance_weight"].max()))
+        for worker in np.unique(workers) if "logprob_gap" in sums else ():
             gaps = sums["logprob_gap"][: len(workers)][workers == worker]
             self.mean(f"worker/{worker}/logprob_gap", float(gaps.sum()), len(gaps))
 

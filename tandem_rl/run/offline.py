@@ -5,7 +5,7 @@ import itertools
 import json
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, described, one_line, progress, say, warn
 from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode, Group
-from tandem_rl.model import decoder, devices, prefix_tree
+from tandem_rl.model import decoder, devices, scoring
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.model.sampler import SamplerError
@@ -153,20 +153,11 @@ def score(config: Config) -> metrics.Line:
     temperature = episode.recorded_temperature(path)
     _, model, weights = load(config, "tokens")
 
-    def packs() -> Iterator[list[Episode]]:
-        packer = prefix_tree.Packer[Episode](model.pack_tokens)
-        for record in progress(episode.read_log(path, model.arch.vocabulary), unit="episode"):
-            if record.sampled:
-                packer.add([record], [record.tokens])
-                yield from packer.take_full()
-        yield from packer.take_all()
-
+    log = iter(progress(episode.read_log(path, model.arch.vocabulary), unit="episode"))
     tally, log_weights, earned = metrics.Tally(), [], []
-    for records in packs():
-        pack = prefix_tree.pack(model, [e.tokens for e in records], [e.mask for e in records])
-        logp = decoder.token_logprobs(model, weights, model.place(pack), temperature or 1.0)
-        each = np.split(np.asarray(logp, np.float64), np.cumsum([e.sampled for e in records]))
-        for record, mine in zip(records, each, strict=False):
+    while records := list(itertools.islice((record for record in log if record.sampled), 256)):
+        each = scoring.logprobs(model, weights, records, temperature or 1.0)
+        for record, mine in zip(records, each, strict=True):
             log_ratio = mine - record.logprobs[record.mask == 1]
             tally.totals["episodes"] += 1
             tally.totals["tokens"] += record.sampled

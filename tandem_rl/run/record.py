@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tandem_rl import flags, user_code
-from tandem_rl.config import Config
+from tandem_rl.config import Config, LearnsFrom
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.data import problems
 from tandem_rl.episode import Episode, Group
@@ -28,14 +28,15 @@ SAMPLE_EVERY = 5  # steps
 
 
 class Run:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, learns_from: LearnsFrom = "rewards") -> None:
         """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
         self.config, self._clock, self._finished = config, time.monotonic(), False
         self._report: Report | None = None
         for sentence in flags.without_effect(config):
             warn(sentence)
         self.code = user_code.fingerprints(config)
-        self.problems, self.held_out = problems.training(config), problems.held_out(config)
+        self.problems = problems.training(config, learns_from)
+        self.held_out, self.samples = problems.held_out(config), learns_from != "rows"
         if not config.max_steps and not self.held_out:
             raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
         for rows in filter(None, (self.problems, self.held_out)):
@@ -60,7 +61,7 @@ class Run:
         self.folder.check_same_run(
             inputs | {"model_crc32": checksum(*self.source.files)} | self.code._asdict()
         )
-        if rows := self.problems or self.held_out:
+        if rows := (self.samples and self.problems) or self.held_out:
             preview.show(
                 self.config, rows, self.source, Chat(self.chat, self.config.enable_thinking)
             )
@@ -128,7 +129,7 @@ class Run:
         self.step, self.updates, self._score = step, self.updates + line["updates"], None
         if step % SAMPLE_EVERY == 0 or step in (1, c.max_steps):
             self.folder.report("samples.txt", report.best_and_worst(step, [g for g, _ in played]))
-        if step in (1, c.max_steps) and not self.held_out:
+        if step in (1, c.max_steps) and self.samples and not self.held_out:
             self._report.sample(step - 1, played[0][0].episodes[0])
         self._report.step(line, [group for group, _ in played])
         return line

@@ -58,11 +58,13 @@ class _Peer:
 
 
 class Dispatcher:
-    def __init__(self, server: Server, publisher: Publisher, job: Job, step: int) -> None:
+    def __init__(
+        self, server: Server, publisher: Publisher, job: Job, step: int, last_step: int
+    ) -> None:
         c = job.config
         self._server, self._publisher, self._job = server, publisher, job
         self._ledger = Ledger[Group](
-            c.batch_size, c.num_generations, c.max_staleness, step, c.max_steps
+            c.batch_size, c.num_generations, c.max_staleness, step, last_step
         )
         self._changed = threading.Condition()  # guards everything here
         self._peers: dict[int, _Peer] = {}

@@ -40,7 +40,8 @@ class Fleet:
             run.config, run.problems, run.held_out, run.code, run.source.config, chat, dtype, began
         )
         self.publisher = Publisher(frozen)
-        self.dispatcher = Dispatcher(self._server, self.publisher, job, run.step)
+        last_step = run.config.max_steps if run.samples else 0  # that needs tickets
+        self.dispatcher = Dispatcher(self._server, self.publisher, job, run.step, last_step)
         self._server.start(self.dispatcher.hear)
 
     def stop(self) -> None:

@@ -22,7 +22,8 @@ class Layer:
             self._original = original  # which must last as long as this does
             self.below = [*original.below, original.files]
         if self.below and not overlay:
-            if error := _run("cp", "-a", "--reflink=auto", f"{self.below.pop()}/.", self.files):
+            source = f"{self.below.pop()}/."
+            if error := _run("cp", "-a", "--reflink=auto", source, self.files):
                 raise OSError(f"cannot copy a repository: {error:.300}")
 
     def folder(self, name: str) -> Path:

@@ -24,12 +24,15 @@ class Math(Task):
         return None
 
     def reward(self) -> float | None:
+        return None if self.answer is None else self.grade()
+
+    def grade(self) -> float | None:
         (score,) = numeric_answer([self.reply], [self.answer])
         return self.same_formula(self.reply, self.answer) if score is None else score
 
 
 class Exact(Math):
-    def reward(self) -> float:
+    def grade(self) -> float:
         return float(without_thinking(self.reply).strip() == str(self.answer))
 
 

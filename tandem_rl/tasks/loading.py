@@ -7,10 +7,9 @@ from typing import Any
 from tandem_rl import calls, user_code
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, warn
-from tandem_rl.model.chat import Chat
 from tandem_rl.rewards.functions import RewardFunctions
 from tandem_rl.tasks.builtin import Calculator, Exact, Math
-from tandem_rl.tasks.environments import ToolTask
+from tandem_rl.tasks.environments import Scene, TaskWithTools, ToolTask
 from tandem_rl.tasks.task import Task
 
 
@@ -75,8 +74,8 @@ def _load(config: Config, explain: bool = False) -> Callable[[], Any]:
     return found
 
 
-def create(make: Callable[[], Any], config: Config, chat: Chat) -> Task:
-    if isinstance(made := make(), Task):
-        return made
-    native = chat.knows_tools and config.tool_format == "auto"
-    return ToolTask(made, native, config.system_prompt, config.max_turns)
+def create(make: Callable[[], Any], scene: Scene) -> Task:
+    task = made if isinstance(made := make(), Task) else ToolTask(made)
+    if isinstance(task, TaskWithTools):
+        task._scene = scene
+    return task

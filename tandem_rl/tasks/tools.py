@@ -4,15 +4,17 @@ import ast
 import contextlib
 import enum
 import inspect
+import itertools
 import json
 import math
 import re
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from tandem_rl.episode import too_deep
+from tandem_rl.model.chat import Messages
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}
@@ -78,18 +80,59 @@ def _type(hint: Any) -> dict[str, Any]:
     return {"type": _JSON_TYPES.get(origin or hint, "object")} | items
 
 
-def instructions(schemas: list[dict[str, Any]], must_call: bool = False) -> str:
+def instructions(schemas: Sequence[dict[str, Any]], must_call: bool = False) -> str:
     """For the system message, when the chat template is not the one to describe the tools."""
     lines = ["You can use these functions:"]
     for tool in (schema["function"] for schema in schemas):
-        lines += ["", f"{tool['name']}: {tool['description']}"]
-        for name, about in tool["parameters"]["properties"].items():
-            optional = "" if name in tool["parameters"].get("required", ()) else ", optional"
-            kind = " | ".join(map(str, about.get("enum", [about.get("type", "any")])))
-            lines.append(f"  {name} ({kind}{optional}): {about['description']}")
-    form = "<function=NAME>\n<parameter=KEY>VALUE</parameter>\n</function>"
+        lines += ["", f"{tool['name']}: {tool.get('description') or ''}"]
+        parameters = tool.get("parameters") or {}
+        for name, about in parameters.get("properties", {}).items():
+            optional = "" if name in parameters.get("required", ()) else ", optional"
+            kind = " | ".join(map(str, about.get("enum") or _kinds(about) or ["any"]))
+            lines.append(f"  {name} ({kind}{optional}): {about.get('description', '')}")
+    form = _written("NAME", {"KEY": "VALUE"})
     rule = "Every reply must call one." if must_call else "A reply with no call is final."
     return "\n".join([*lines, "", "To call one, write:", form, rule])
+
+
+def with_manual(messages: Messages, schemas: Sequence[dict], must_call: bool = False) -> Messages:
+    if not schemas:
+        return messages
+    has_system = messages[0]["role"] == "system"
+    system = f"{messages[0]['content']}\n\n" * has_system + instructions(schemas, must_call)
+    return [{"role": "system", "content": system}, *messages[has_system:]]
+
+
+def _kinds(about: dict[str, Any]) -> list[str]:
+    """The JSON types that a schema allows."""
+    given = [option.get("type") for option in about.get("anyOf", [about])]
+    return [kind for each in given for kind in (each if isinstance(each, list) else [each]) if kind]
+
+
+def _written(name: str, arguments: dict[str, Any]) -> str:
+    texts = {key: x if isinstance(x, str) else json.dumps(x) for key, x in arguments.items()}
+    lines = [f"<parameter={key}>{text}</parameter>" for key, text in texts.items()]
+    return "\n".join([f"<function={name}>", *lines, "</function>"])
+
+
+def as_text(messages: Messages) -> Messages:
+    """Calls are written out, and each run of results becomes one message from the user."""
+    plain: Messages = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            plain.append({"role": "user", "content": "\n\n".join(m["content"] for m in run)})
+            continue
+        for message in run:
+            calls = [call["function"] for call in message.get("tool_calls") or ()]
+            text = message["content"] + "".join(_written(f["name"], f["arguments"]) for f in calls)
+            plain.append({"role": message["role"], "content": text} if calls else message)
+    return plain
+
+
+def without_calls(reply: str) -> str:
+    """What else a reply that has calls says."""
+    text = _CALL.sub("", reply).partition("[TOOL_CALLS]")[0]
+    return "" if text == reply else text.strip()
 
 
 def parse(reply: str) -> list[Call]:
@@ -151,20 +194,40 @@ def typed(arguments: dict[str, Any], function: Callable) -> dict[str, Any]:
     return {name: _as(hints.get(name, str), name, value) for name, value in arguments.items()}
 
 
-def _as(hint: Any, name: str, value: Any) -> Any:
-    about = _type(hint)
-    kind = about.get("type")
-    if isinstance(value, str) and about.get("nullable") and value.strip() in ("None", "null"):
+def by_schema(call: Call, schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Likewise, by the tool's schema. A value of the wrong type is left for the tool to refuse."""
+    tool: dict = next((s["function"] for s in schemas if s["function"]["name"] == call.name), {})
+    properties, arguments = (tool.get("parameters") or {}).get("properties", {}), {**call.arguments}
+    for name in arguments.keys() & properties.keys():
+        with contextlib.suppress(ValueError, TypeError):
+            value = _from_text(properties[name], name, arguments[name])
+            arguments[name] = json.loads(json.dumps(value, allow_nan=False))
+    return arguments
+
+
+def _from_text(about: dict[str, Any], name: str, value: Any) -> Any:
+    kinds = _kinds(about)
+    if not isinstance(value, str):
+        return value
+    if (about.get("nullable") or "null" in kinds) and value.strip() in ("None", "null"):
         return None
-    if isinstance(value, str) and "string" not in (kind or ()):
-        try:
-            value = _literal(value.lower() if kind == "boolean" else value)
-        except ValueError:
-            if kind:
-                raise ValueError(f"{name} must be of type {kind}, not {value!r}") from None
+    try:
+        return (
+            value if "string" in kinds else _literal(value.lower() if "boolean" in kinds else value)
+        )
+    except ValueError:
+        if kinds:
+            raise ValueError(
+                f"{name} must be of type {' or '.join(kinds)}, not {value!r}"
+            ) from None
+        return value
+
+
+def _as(hint: Any, name: str, value: Any) -> Any:
+    value = _from_text(about := _type(hint), name, value)
     for option in (hint, *typing.get_args(hint)):
         if isinstance(option, enum.EnumType) and value is not None:
-            return [*map(option, value)] if kind == "array" else option(value)
+            return [*map(option, value)] if "array" in _kinds(about) else option(value)
     return value
 
 

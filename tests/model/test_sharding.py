@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import shutil
 import signal
 
 import jax

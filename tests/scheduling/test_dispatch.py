@@ -36,7 +36,7 @@ def serve():
         rows, code = problems.training(config), user_code.fingerprints(config)
         job = dispatch.Job(config, rows, None, code, {"vocab_size": 10}, {}, "float32", "")
         dispatcher = dispatch.Dispatcher(
-            server, Publisher({"base": np.ones(3, np.float32)}), job, 0
+            server, Publisher({"base": np.ones(3, np.float32)}), job, 0, config.max_steps
         )
         dispatcher.publish(0, weights or {"w": np.zeros(5000, np.float32)})
         server.start(dispatcher.hear)

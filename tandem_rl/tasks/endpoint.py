@@ -1,0 +1,64 @@
+"""One episode's HTTP endpoint, on loopback. It has no thread: whoever waits, serves."""
+
+import contextlib
+import http.client
+import json
+import secrets
+import socket
+from typing import BinaryIO
+
+from tandem_rl.tasks.completions import Json, RequestError
+
+_MOST_BYTES, _PATIENCE = 2**26, 30.0  # for one request's body; seconds for a client to go on
+
+
+class Endpoint:
+    def __init__(self) -> None:
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener.settimeout(0.02)
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
+        self.key = f"sk-{secrets.token_hex(24)}"
+        self._asking: socket.socket | None = None  # the connection that awaits an answer
+
+    def poll(self) -> bytes | None:
+        """The body of a request, if one comes soon. It, or a RequestError, needs an `answer`."""
+        try:
+            self._asking = asking = self._listener.accept()[0]
+        except TimeoutError:
+            return None
+        asking.settimeout(_PATIENCE)
+        try:
+            with asking.makefile("rb") as stream:
+                return self._read(stream)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise RequestError(
+                f"this is not an HTTP request with a Content-Length: {error}"
+            ) from None
+
+    def _read(self, stream: BinaryIO) -> bytes:
+        method, path, _ = stream.readline(2**16).decode().split()
+        headers = http.client.parse_headers(stream)
+        if not 0 <= (length := int(headers.get("Content-Length", 0))) <= _MOST_BYTES:
+            raise RequestError(f"a request may have {_MOST_BYTES} bytes", 413)
+        body, given = stream.read(length), headers.get("Authorization", "")
+        if not secrets.compare_digest(given.encode(), f"Bearer {self.key}".encode()):
+            raise RequestError("use the api_key that play was given", 401, "invalid_api_key")
+        if (method, path.partition("?")[0]) != ("POST", "/v1/chat/completions"):
+            raise RequestError("only POST /v1/chat/completions is served", 404)
+        return body
+
+    def answer(self, content: Json | list[Json], status: int = 200) -> None:
+        """A list is sent as server-sent events. If nobody is waiting, nothing happens."""
+        asking, self._asking = self._asking, None
+        kind, text = "application/json", json.dumps(content)
+        if isinstance(content, list):
+            events = [*map(json.dumps, content), "[DONE]"]
+            kind, text = "text/event-stream", "".join(f"data: {event}\n\n" for event in events)
+        head = f"HTTP/1.1 {status} {http.client.responses[status]}\r\nConnection: close\r\n"
+        head += f"Content-Type: {kind}\r\nContent-Length: {len(text)}\r\n\r\n"
+        if asking:
+            with asking, contextlib.suppress(OSError):  # the client may have given up
+                asking.sendall((head + text).encode())
+
+    def close(self) -> None:
+        self._listener.close()
