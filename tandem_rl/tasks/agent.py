@@ -113,11 +113,9 @@ class OpenAIAgent(TaskWithTools):
         c, episode = self._scene.config, self._scene.episode
         if episode.status not in ("truncated", "prompt too long"):
             return RequestError(f"this episode is over, with the status {episode.status}")
-        most = (
-            episode.prompt_length + c.max_response_length
-            if episode.sampled
-            else c.max_prompt_length
-        )
+        most = c.max_prompt_length
+        if episode.sampled:
+            most = episode.prompt_length + c.max_response_length
         return RequestError(
             f"This model's maximum context length is {most} tokens. However, your messages "
             "resulted in more. The limits are --max_prompt_length, and --max_response_length for "
