@@ -30,6 +30,17 @@ def test_unsupported_models_are_refused_by_name(change, name):
         families.read(synthetic.SHAPES["tiny"] | change)
 
 
+def test_each_family_has_its_windows_and_its_layers_without_rope():
+    def read(family, **more):
+        return families.read(synthetic.SHAPES["tiny"] | {"model_type": family} | more)
+
+    assert read("gemma3_text", num_hidden_layers=7).windows == (*[4096] * 5, 0, 4096)
+    assert read("mistral").windows == (4096, 4096)
+    assert read("qwen3", sliding_window=9).windows == (0, 0)
+    smol = read("smollm3", no_rope_layers=[0, 1])
+    assert [any(smol.ropes[i].frequencies) for i in smol.rope_of] == [False, True]
+
+
 def test_both_config_styles_give_the_same_rope():
     old = families.read(synthetic.SHAPES["tiny"] | {"rope_theta": 256, "rope_scaling": None})
     new = families.read(synthetic.SHAPES["tiny"] | {"rope_parameters": {"rope_theta": 256}})
