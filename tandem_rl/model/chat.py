@@ -130,10 +130,9 @@ class Chat:
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
         messages, tools = _map_text([messages, [*tools]], partial(_hide, self._added))
-        # Mistral's template demands an id of nine characters, though its model may write none.
         for i, message in enumerate(messages):
-            if message["role"] == "tool" and len(message.get("tool_call_id") or "") != 9:
-                message["tool_call_id"] = f"call{i:05}"
+            if message["role"] == "tool":
+                message["tool_call_id"] = _call_id(message.get("tool_call_id"), i)
         text = self._render([*_ANSWERED, *messages], tools=list(tools) or None)
         tokens = self._encode(text.partition(_REPLY)[2])
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]
@@ -142,12 +141,17 @@ class Chat:
     def as_sampled(self, message: dict[str, Any]) -> list[int]:
         """The tokens that a model would sample to make this reply, its end token included."""
         message = _map_text(message, partial(_hide, self.control))
-        opening, whole = (
-            self._render(_HELLO),
-            self._render([*_HELLO, message], add_generation_prompt=False),
-        )
-        text = message["content"].removeprefix("<think>\n" * self._opens_thought)
-        tokens = self._encode(whole.removeprefix(opening) if whole.startswith(opening) else text)
+        calls, opening = message.get("tool_calls") or [], self._render(_HELLO)
+        for i, call in enumerate(calls):
+            call["id"] = _call_id(call.get("id"), i)
+        whole = self._render([*_HELLO, message], add_generation_prompt=False)
+        text = whole.removeprefix(opening)
+        # Templates may drop a reply's thinking, and SmolLM3's leaves calls to its content.
+        if text == whole or not all(call["function"]["name"] in text for call in calls):
+            written = (f"<tool_call>\n{json.dumps(c['function'])}\n</tool_call>" for c in calls)
+            content = message["content"].removeprefix("<think>\n" * self._opens_thought)
+            text = "\n".join(filter(None, [content, *written]))
+        tokens = self._encode(text)
         ends = [i for i, token in enumerate(tokens) if token in self.files.end_tokens]
         return (
             tokens[: ends[0] + 1]
@@ -185,6 +189,11 @@ class Chat:
     @cached_property
     def _plain(self) -> Tokenizer:
         return _load(json.dumps(json.loads(self.files.tokenizer) | {"added_tokens": []}))
+
+
+def _call_id(given: str | None, index: int) -> str:
+    """Mistral's template demands nine characters, though its model may write none."""
+    return given if given and len(given) == 9 else f"call{index:05}"
 
 
 def _load(source: str) -> Tokenizer:

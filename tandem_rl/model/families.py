@@ -141,8 +141,8 @@ def read(config: Settings) -> Architecture:
     config = text_config(config)
     if (family := FAMILIES.get(config.get("model_type", ""))) is None:
         raise UserError(
-            f"model_type {config.get('model_type')!r} is not supported: Tandem has no mixtures of "
-            f"experts or linear attention, and knows only {', '.join(FAMILIES)}"
+            f"model_type {config.get('model_type')!r} is not supported; use a dense text model "
+            f"of one of the types {', '.join(FAMILIES)}"
         )
     c = family.defaults | config
     _refuse_unless(

@@ -36,7 +36,8 @@ class Run:
             warn(sentence)
         self.code = user_code.fingerprints(config)
         self.problems = problems.training(config, learns_from)
-        self.held_out, self.samples = problems.held_out(config), learns_from != "rows"
+        self.held_out, self._learns_from = problems.held_out(config), learns_from
+        self.samples = learns_from != "rows"
         if not config.max_steps and not self.held_out:
             raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
         for rows in filter(None, (self.problems, self.held_out)):
@@ -57,6 +58,7 @@ class Run:
         self.chat = self.source.chat(self.config.chat_template)
         inputs = {"dataset_sha256": self.problems and self.problems.fingerprint}
         inputs |= {"model_name": self.source.name, "revision": self.source.revision}
+        inputs |= {"learns_from": self._learns_from}
         inputs |= {"template": self.chat.template if self.config.chat_template else ""}
         self.folder.check_same_run(
             inputs | {"model_crc32": checksum(*self.source.files)} | self.code._asdict()

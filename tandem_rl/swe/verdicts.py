@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 class Verdict(NamedTuple):
     fixed: bool
-    any_passed: bool
-    excused: frozenset[str] = frozenset()  # tests that did not pass, and were not held against it
+    has_run: bool = True  # if not, the image or the row may be broken
+    excused: frozenset[str] = frozenset()  # the tests of PASS_TO_PASS that did not pass
 
 
 # pytest is imported before the repository can shadow it. The report is printed last, after a
@@ -57,9 +57,10 @@ def as_listed(failing: list[str], passing: list[str], mark: str, log: str) -> Ve
         return {test for x in ids for test in ([x] if x in outcomes else cut.get(x, [x]))}
 
     passed = {test for test in outcomes if outcomes[test] == "passed"}
-    excused = frozenset(test for test in meant(passing) if outcomes.get(test) == "skipped")
-    fixed = meant(failing) <= passed and meant(passing) <= passed | excused
-    return Verdict(fixed, bool(passed), excused)
+    skipped = {test for test in outcomes if outcomes[test] == "skipped"}
+    fixed = meant(failing) <= passed and meant(passing) <= passed | skipped
+    excused = frozenset(test for test in passing if not meant([test]) <= passed)
+    return Verdict(fixed, bool(passed or not passing), excused)
 
 
 def as_swe_bench(spec: Any, log: str) -> Verdict:
@@ -70,8 +71,8 @@ def as_swe_bench(spec: Any, log: str) -> Verdict:
         file.flush()
         prediction = {"instance_id": spec.instance_id, "model_patch": ""}
         (report,) = get_eval_report(spec, prediction, file.name, True).values()
-    lists = report.get("tests_status", {}).values()
-    return Verdict(report["resolved"], any(tests["success"] for tests in lists))
+    still_pass = report.get("tests_status", {}).get("PASS_TO_PASS", {}).get("success")
+    return Verdict(report["resolved"], bool(still_pass or not spec.PASS_TO_PASS))
 
 
 def as_r2e_gym(expected: dict[str, str], log: str) -> Verdict:
@@ -85,4 +86,4 @@ def as_r2e_gym(expected: dict[str, str], log: str) -> Verdict:
         if status := next((word for word in ("PASSED", "FAILED", "ERROR") if word in line), None):
             found[plain(".".join(line.split("::")[1:]))] = status
     wanted = {plain(name): status for name, status in expected.items()}
-    return Verdict(found == wanted, "PASSED" in found.values())
+    return Verdict(found == wanted, bool(found))

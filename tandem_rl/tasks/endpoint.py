@@ -19,6 +19,8 @@ class Endpoint:
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}/v1"
         self.key = f"sk-{secrets.token_hex(24)}"
         self._asking: socket.socket | None = None  # the connection that awaits an answer
+        self._body = b""  # of its request
+        self._missed: tuple | None = None  # a body whose client timed out, and the answer to it
 
     def poll(self) -> bytes | None:
         """The body of a request, if one comes soon. It, or a RequestError, needs an `answer`."""
@@ -29,11 +31,15 @@ class Endpoint:
         asking.settimeout(_PATIENCE)
         try:
             with asking.makefile("rb") as stream:
-                return self._read(stream)
+                self._body = self._read(stream)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise RequestError(
                 f"this is not an HTTP request with a Content-Length: {error}"
             ) from None
+        if self._missed and self._missed[0] == self._body:  # so this is the client's retry
+            self.answer(*self._missed[1:])
+            return None
+        return self._body
 
     def _read(self, stream: BinaryIO) -> bytes:
         method, path, _ = stream.readline(2**16).decode().split()
@@ -57,8 +63,19 @@ class Endpoint:
         head = f"HTTP/1.1 {status} {http.client.responses[status]}\r\nConnection: close\r\n"
         head += f"Content-Type: {kind}\r\nContent-Length: {len(text)}\r\n\r\n"
         if asking:
-            with asking, contextlib.suppress(OSError):  # the client may have given up
+            with asking, contextlib.suppress(OSError):
+                self._missed = (self._body, content, status) if _has_left(asking) else None
                 asking.sendall((head + text).encode())
 
     def close(self) -> None:
         self._listener.close()
+
+
+def _has_left(client: socket.socket) -> bool:
+    client.settimeout(0)
+    try:
+        return not client.recv(1, socket.MSG_PEEK)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    finally:
+        client.settimeout(_PATIENCE)

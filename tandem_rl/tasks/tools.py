@@ -4,7 +4,6 @@ import ast
 import contextlib
 import enum
 import inspect
-import itertools
 import json
 import math
 import re
@@ -116,16 +115,15 @@ def _written(name: str, arguments: dict[str, Any]) -> str:
 
 
 def as_text(messages: Messages) -> Messages:
-    """Calls are written out, and each run of results becomes one message from the user."""
+    """Calls are written out, and results are the user's. Roles alternate, as Gemma insists."""
     plain: Messages = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            plain.append({"role": "user", "content": "\n\n".join(m["content"] for m in run)})
-            continue
-        for message in run:
-            calls = [call["function"] for call in message.get("tool_calls") or ()]
-            text = message["content"] + "".join(_written(f["name"], f["arguments"]) for f in calls)
-            plain.append({"role": message["role"], "content": text} if calls else message)
+    for message in messages:
+        calls = [call["function"] for call in message.get("tool_calls") or ()]
+        text = message["content"] + "".join(_written(f["name"], f["arguments"]) for f in calls)
+        role = "user" if message["role"] == "tool" else message["role"]
+        if plain and plain[-1]["role"] == role:
+            text = f"{plain.pop()['content']}\n\n{text}"
+        plain.append({"role": role, "content": text})
     return plain
 
 

@@ -185,4 +185,6 @@ def test_smollm3s_own_template_and_tokenizer_describe_tools_and_their_results():
         talk, schemas, add_generation_prompt=True, enable_thinking=False
     )["input_ids"]
     assert chat.prompt(talk[:1], schemas) + reply + chat.observation(talk[2:], schemas) == whole
+    made = [{"function": {"name": "buy", "arguments": {"item": "tea"}}}]
+    assert chat.as_sampled({"role": "assistant", "content": "", "tool_calls": made}) == reply
     assert tools.parse(chat.reply(reply)) == [tools.Call("buy", {"item": "tea"})]

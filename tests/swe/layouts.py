@@ -53,7 +53,7 @@ def system(root):
         (root / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, root / inside[1:])
     (root / "bin").symlink_to("usr/bin")
-    (root / "etc").mkdir(exist_ok=True)
+    write(root, {"etc/hosts": "", "etc/passwd": "root:x:0:0::/root:/bin/bash\n"})
     return root
 
 
