@@ -38,7 +38,7 @@ def test_flags_override_the_recipe_in_either_spelling():
         ("--reward_weights 1", "each of 0"),
         ("--worker_index 1", "rollout_worker.py"),
         ("--dataset x.csv --eval_every_n_steps 2", "--eval_dataset"),
-        ("--recipe dmeo", "compare, deepswe, demo"),
+        ("--recipe dmeo", "dapo, deepswe, demo"),
         ("--recipe typo.toml", "is it --batch_size"),
         ("--learning_rat3 1e-5", "is it --learning_rate"),
         ("--max_completion_length 9", "is it --max_response_length"),
