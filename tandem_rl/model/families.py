@@ -124,10 +124,8 @@ def text_config(config: Settings) -> Settings:
     """A multimodal Gemma's language model, as a model of its own. Others are as they were."""
     if config.get("model_type") != "gemma3":
         return config
-    shared = (
-        "bos_token_id eos_token_id pad_token_id tie_word_embeddings quantization_config".split()
-    )
-    outer = {name: config[name] for name in shared if config.get(name) is not None}
+    shared = "bos_token_id eos_token_id pad_token_id tie_word_embeddings quantization_config"
+    outer = {name: config[name] for name in shared.split() if config.get(name) is not None}
     kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
     return (config.get("text_config") or {}) | outer | kind
 
@@ -145,15 +143,11 @@ def read(config: Settings) -> Architecture:
             f"of one of the types {', '.join(FAMILIES)}"
         )
     c = family.defaults | config
-    _refuse_unless(
-        c,
-        quantization_config=(),
-        attn_logit_softcapping=(),
-        use_bidirectional_attention=(False,),
-        **{"hidden_activation": ("gelu_pytorch_tanh",)}
-        if family.gemma
-        else {"hidden_act": ("silu",)},
+    key, gate = (
+        ("hidden_activation", "gelu_pytorch_tanh") if family.gemma else ("hidden_act", "silu")
     )
+    _refuse_unless(c, **{key: (gate,)}, use_bidirectional_attention=(False,))
+    _refuse_unless(c, quantization_config=(), attn_logit_softcapping=())
     if others := set(c.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise UserError(f"the model's layer_types {sorted(others)} are not supported")
     if others := {n for n in c.get("architectures") or () if not n.endswith("ForCausalLM")}:

@@ -28,10 +28,10 @@ class OpenAIAgent(TaskWithTools):
         raise NotImplementedError("give the OpenAIAgent a play(self, row, base_url, api_key)")
 
     def reset(self, row: dict[str, Any]) -> Messages:
-        self._endpoint, self._history, self._is_over = Endpoint(), Messages(), False
-        self._agent = calls.Background(self.play, row, self._endpoint.url, self._endpoint.key)
+        self._endpoint, self._so_far, self._is_over = Endpoint(), Messages(), False
+        self._playing = calls.Background(self.play, row, self._endpoint.url, self._endpoint.key)
         if not (asked := self._next_request()):
-            self._agent.outcome.result()
+            self._playing.outcome.result()
             raise RuntimeError(
                 "the agent ended without a request; give its client base_url and api_key"
             )
@@ -43,25 +43,25 @@ class OpenAIAgent(TaskWithTools):
         usage = {"prompt_tokens": prompt, "completion_tokens": len(tokens) - prompt}
         usage["total_tokens"] = len(tokens)
         message = self._message(reply)
-        self._history.append(completions.plain(message))
+        self._so_far.append(completions.plain(message))
         reason = "length" if is_cut else "tool_calls" if self._calls else "stop"
         self._endpoint.answer(completions.response(self._request, message, reason, usage))
         if asked := self._next_request():
             return self._as_told(asked)
         if not is_cut:
-            self._agent.outcome.result()  # so that its error fails the episode
+            self._playing.outcome.result()  # so that its error fails the episode
         return None
 
     def reward(self) -> float | None:
         """After a limit the agent hears of it, and earns 0 unless it still returns a reward."""
         c = self._scene.config
         self._refuse_from_now_on(min(c.step_timeout_secs, c.reward_timeout_secs / 2))
-        outcome = self._agent.outcome
+        outcome = self._playing.outcome
         return outcome.result() if outcome.done() and not outcome.exception() else 0.0
 
     def close(self) -> None:
-        if hasattr(self, "_agent"):
-            with contextlib.closing(self._endpoint), contextlib.closing(self._agent):
+        if hasattr(self, "_playing"):
+            with contextlib.closing(self._endpoint), contextlib.closing(self._playing):
                 self._refuse_from_now_on(min(1, self._scene.config.step_timeout_secs / 4))
 
     def _message(self, reply: str) -> Json:
@@ -75,7 +75,7 @@ class OpenAIAgent(TaskWithTools):
             message |= {"content": text.lstrip(), "reasoning_content": thought.strip()}
         for i, call in enumerate(self._calls):
             arguments = json.dumps(tools.by_schema(call, self._schemas))
-            made = {"id": call.id or f"c{len(self._history):05}{i:03}", "type": "function"}
+            made = {"id": call.id or f"c{len(self._so_far):05}{i:03}", "type": "function"}
             made_with = {"function": {"name": call.name, "arguments": arguments}}
             message.setdefault("tool_calls", []).append(made | made_with)
             message["content"] = tools.without_calls(text) or None
@@ -84,7 +84,7 @@ class OpenAIAgent(TaskWithTools):
     def _next_request(self, seconds: float = math.inf) -> Messages | None:
         """What it adds to the conversation. None, if the agent has ended instead."""
         deadline = time.monotonic() + seconds
-        while not self._agent.outcome.done() and time.monotonic() < deadline:
+        while not self._playing.outcome.done() and time.monotonic() < deadline:
             try:
                 if (body := self._endpoint.poll()) is not None:
                     return self._accept(*completions.read(body))
@@ -95,13 +95,13 @@ class OpenAIAgent(TaskWithTools):
     def _accept(self, request: Json, messages: Messages, schemas: list[Json]) -> Messages:
         if self._is_over:
             raise self._limit()
-        added = completions.added(self._history, messages)
-        if not self._history:
+        added = completions.added(self._so_far, messages)
+        if not self._so_far:
             self._schemas = schemas
         elif any(schema not in self._schemas for schema in schemas):
             raise RequestError("tools are part of the prompt, so the first request must list all")
         self._request = request
-        self._history += added
+        self._so_far += added
         return added
 
     def _refuse_from_now_on(self, seconds: float) -> None:
