@@ -84,9 +84,8 @@ def over_slots(
     def on_one_device(q: Array, k: Array, v: Array, lengths: Array) -> Array:
         slots, kv_heads, dim = *k.shape[:2], q.shape[2]
         length = k[0, 0].size // dim
-        if (
-            0 < window < length
-        ):  # cuDNN can be told where a slot's keys end, but not where they begin
+        # cuDNN can be told where a slot's keys end, but not where they begin.
+        if 0 < window < length:
             starts = jnp.maximum(lengths - window, 0)
             k, v = map(partial(in_window, starts=starts), (k, v), model.length_last)
             lengths, length = lengths - starts, window

@@ -1,5 +1,6 @@
 """Reads a Hugging Face config.json into the sizes, tensor names and differences of a decoder."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -171,7 +172,8 @@ def _architecture(family: Family, c: Settings) -> Architecture:
     head_dim, listed = c.get("head_dim") or width // heads, c.get("layer_types")
     slides = [listed[i] == "sliding_attention" if listed else family.slides(c, i) for i in layers]
     still = Rope((0.0,) * (head_dim // 2))  # no position embedding at all
-    ropes = [_rope(c, slides[i], head_dim) if family.rotates(c, i) else still for i in layers]
+    rope_if = functools.cache(lambda sliding: _rope(c, sliding, head_dim))
+    ropes = [rope_if(bool(slides[i])) if family.rotates(c, i) else still for i in layers]
     distinct = tuple(dict.fromkeys(ropes))
     biased = (*_QKV, "o_proj") if c.get("attention_bias") else ()
     return Architecture(

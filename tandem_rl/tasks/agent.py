@@ -66,7 +66,7 @@ class OpenAIAgent(TaskWithTools):
 
     def _message(self, reply: str) -> Json:
         """As in vLLM, a malformed call is left in the text."""
-        text, found = without_thinking(reply), tools.parse(without_thinking(reply))
+        found = tools.parse(text := without_thinking(reply))
         may_call = self._request.get("tools") and self._request.get("tool_choice") != "none"
         self._calls = found if may_call and not any(call.error for call in found) else []
         message: Json = {"role": "assistant", "content": text}
@@ -78,6 +78,7 @@ class OpenAIAgent(TaskWithTools):
             made = {"id": call.id or f"c{len(self._so_far):05}{i:03}", "type": "function"}
             made_with = {"function": {"name": call.name, "arguments": arguments}}
             message.setdefault("tool_calls", []).append(made | made_with)
+        if self._calls:
             message["content"] = tools.without_calls(text) or None
         return message
 

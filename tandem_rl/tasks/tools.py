@@ -209,10 +209,10 @@ def _from_text(about: dict[str, Any], name: str, value: Any) -> Any:
         return value
     if (about.get("nullable") or "null" in kinds) and value.strip() in ("None", "null"):
         return None
+    if "string" in kinds:
+        return value
     try:
-        return (
-            value if "string" in kinds else _literal(value.lower() if "boolean" in kinds else value)
-        )
+        return _literal(value.lower() if "boolean" in kinds else value)
     except ValueError:
         if kinds:
             raise ValueError(
