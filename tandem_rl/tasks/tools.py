@@ -123,7 +123,8 @@ def as_text(messages: Messages) -> Messages:
         role = "user" if message["role"] == "tool" else message["role"]
         if plain and plain[-1]["role"] == role:
             text = f"{plain.pop()['content']}\n\n{text}"
-        plain.append({"role": role, "content": text})
+        kept = {k: x for k, x in message.items() if k not in ("tool_calls", "tool_call_id", "name")}
+        plain.append(kept | {"role": role, "content": text})
     return plain
 
 
