@@ -167,8 +167,10 @@ class Chat:
 
     def reply(self, tokens: list[int], first_words: str = "") -> str:
         spoken = [t for t in tokens if t not in self.files.end_tokens and t not in self._silent]
-        text = self._tokenizer.decode(spoken, skip_special_tokens=False)
-        return (first_words or "<think>\n" * self._opens_thought) + text
+        return (first_words or "<think>\n" * self._opens_thought) + self.text(spoken)
+
+    def text(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=False)
 
     def _render(self, messages: Messages, **variables: Any) -> str:
         variables = {"tools": None, "enable_thinking": self.thinking} | variables

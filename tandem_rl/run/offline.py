@@ -14,7 +14,7 @@ import numpy as np
 import comms
 from tandem_rl import calls, episode
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, described, one_line, progress, say, warn
+from tandem_rl.console import UserError, described, progress, say, warn
 from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode, Group
 from tandem_rl.model import decoder, devices, scoring
@@ -103,7 +103,8 @@ async def evaluate(
                 break
             if not tries:
                 began = time.monotonic()
-                warn(f"row {row} failed, and will be tried again: {one_line(outcome):.300}")
+                cause = described(outcome).strip().rpartition("\n")[2]
+                warn(f"row {row} failed, and will be tried again: {cause:.300}")
             await asyncio.sleep(min(0.25 * 2**tries, 30))
             other = problems.draw(0, row, tries + 1) if good_row is None else good_row
             if (strikes := strikes + isinstance(await attempt(other), list)) == 2:

@@ -5,13 +5,15 @@ import time
 from typing import Any
 
 from tandem_rl.episode import too_deep
-from tandem_rl.model.chat import Messages
+from tandem_rl.model.chat import Messages, without_thinking
 
 Json = dict[str, Any]
+_ROLES = "system", "developer", "user", "assistant", "tool"
 
 
 class RequestError(Exception):
     def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
         self.status = status
         self.body = {"error": {"message": message, "type": "invalid_request_error", "code": code}}
 
@@ -32,14 +34,18 @@ def read(body: bytes) -> tuple[Json, Messages, list[Json]]:
         raise RequestError("the last message must be the user's or a tool's")
     if request.get("n") not in (None, 1):
         raise RequestError("n must be 1: an episode is one conversation")
+    if request.get("functions"):
+        raise RequestError("functions is no longer part of the API; send them as tools")
     return request, messages, schemas
 
 
 def plain(message: Json) -> Json:
     content, role = message.get("content") or "", message["role"]
+    if role not in _ROLES or message.get("function_call"):
+        raise ValueError(f"a role must be one of {_ROLES}, and a call must be in tool_calls")
     if isinstance(content, list):
         content = "".join(part["text"] for part in content)
-    result = {"role": "system" if role == "developer" else role + "", "content": content + ""}
+    result = {"role": "system" if role == "developer" else role, "content": content + ""}
     if calls := message.get("tool_calls"):
         result["tool_calls"] = [*map(_plain_call, calls)]
     return result | {key: message[key] + "" for key in ("name", "tool_call_id") if message.get(key)}
@@ -53,9 +59,10 @@ def _plain_call(call: Json) -> Json:
 
 
 def _meaning(message: Json) -> tuple:
-    """Clients serialize messages again, so ids, key order and outer white space do not count."""
+    """Clients write messages again, so ids, key order, outer spaces and thinking do not count."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], message["content"].strip(), calls
+    role, text = message["role"], message["content"]
+    return role, (without_thinking(text) if role == "assistant" else text).strip(), calls
 
 
 def added(history: Messages, messages: Messages) -> Messages:

@@ -89,6 +89,8 @@ def instructions(schemas: Sequence[dict[str, Any]], must_call: bool = False) -> 
             optional = "" if name in parameters.get("required", ()) else ", optional"
             kind = " | ".join(map(str, about.get("enum") or _kinds(about) or ["any"]))
             lines.append(f"  {name} ({kind}{optional}): {about.get('description', '')}")
+        if re.search(r'"(properties|\$ref)":', json.dumps(parameters.get("properties"))):
+            lines.append(f"  In full, as a JSON schema: {json.dumps(parameters)}")
     form = _written("NAME", {"KEY": "VALUE"})
     rule = "Every reply must call one." if must_call else "A reply with no call is final."
     return "\n".join([*lines, "", "To call one, write:", form, rule])
