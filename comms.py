@@ -29,14 +29,15 @@ import struct
 import tempfile
 import threading
 import time
-import zlib
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple, dataclass_transform
 
 import ml_dtypes
 import numpy as np
+from zlib_ng.zlib_ng import crc32  # zlib's checksum, at several times the speed
 
 __all__ = ["Client", "Message", "ProtocolError", "RefusedError"]
 
@@ -167,7 +168,7 @@ def patched(old: np.ndarray | None, tensor: Tensor) -> np.ndarray:
         new, bits = _buffer(old.nbytes), f"u{old.itemsize}"
         new[:] = np.ravel(old).view(np.uint8)
         new.view(bits)[at] = tensor.arrays["values"].view(bits)
-        if zlib.crc32(new.data) == tensor.crc32:
+        if crc32(new.data) == tensor.crc32:
             return new.view(old.dtype).reshape(old.shape)
     raise ConnectionError(f"{tensor.name} failed its checksum; a full copy is needed")
 
@@ -190,7 +191,7 @@ def _encode(message: Message, checked: bool = False) -> Iterable[bytes | memoryv
     for part in ([_PREFIX.pack(b"TNDM", VERSION, len(header))], [header], arrays):
         for piece in part:
             yield piece
-            crc = zlib.crc32(piece, crc) if checked else 0
+            crc = crc32(piece, crc) if checked else 0
         yield crc.to_bytes(4) if checked else b""
 
 
@@ -202,7 +203,7 @@ def _decode(read: Callable[[int], np.ndarray], limits: tuple[int, int], checked:
         nonlocal crc
         pieces = [read(size) for size in sizes]
         for piece in pieces if checked else ():
-            crc = zlib.crc32(piece.data, crc)
+            crc = crc32(piece.data, crc)
         if checked and read(4).tobytes() != crc.to_bytes(4):
             raise ConnectionError("a frame was damaged on its way")
         return pieces
@@ -450,16 +451,19 @@ class Client:
         self._reader.join()
 
     def _read_all(self) -> None:
-        tensors: Arrays = {}
+        tensors: dict[str, Future[np.ndarray]] = {}
+        cores = ThreadPoolExecutor(os.cpu_count())  # NumPy lets go of Python's lock
         tickets = []
         try:
             while (message := self._link.read()).header["kind"] != "done":
                 match named(message) if message.header["kind"] in _KINDS else None:
                     case Tensor(name) as tensor:
-                        tensors[name] = patched(tensors.get(name), tensor)
+                        old = tensors[name].result() if name in tensors else None
+                        tensors[name] = cores.submit(patched, old, tensor)
                     case Weights():
+                        whole = {name: tensor.result() for name, tensor in tensors.items()}
                         self.has_weights = True
-                        self._inbox.put(Message(message.header, dict(tensors)))
+                        self._inbox.put(Message(message.header, whole))
                     case Ticket(more=more):
                         tickets.append(message.header)
                         if not more:  # tickets that were issued together start together
@@ -469,4 +473,5 @@ class Client:
         except BaseException as error:
             self._inbox.put(error)
         finally:
+            cores.shutdown(cancel_futures=True)
             self._link.close()

@@ -15,7 +15,7 @@ from watch import ROOT, write_rows
 
 from tandem_rl.config import Config
 from tandem_rl.data import builtin
-from tandem_rl.model import devices, generation, sampler
+from tandem_rl.model import decoder, devices, generation, sampler
 from tandem_rl.run import offline
 
 
@@ -58,7 +58,8 @@ class Timed(sampler.Sampler):
 
 def host_time(folder: Path) -> None:
     devices.prepare()
-    _, model, weights = offline.load(Config(str(folder)), "heads")
+    source, model = offline.open_model(Config(str(folder)), "heads")
+    weights = decoder.load(model, source.tensors())
     engine = Timed(model, generation.Rules(()), slots=256)
     for context in (256, 1024, 4096):
         engine.seconds = []

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollout_worker import Worker
 from tandem_rl import flags
+from tandem_rl.config import LOCAL
 from tandem_rl.model import devices
 from trainer_worker import Trainer
 
@@ -78,7 +79,8 @@ def main() -> None:
     trainer = train.options(num_gpus=args.trainer_gpus).remote(settings, board)
 
     # Ray shows each worker only its own GPUs, so the trainer is left to number the workers.
-    own = {n: getattr(config, n) for n in ("task", "reward", "platform", "decode_slots", "sandbox")}
+    passed_on = {"task", "reward", *flags.in_scope(LOCAL)} - {"trainer", "worker_index"}
+    own = {name: getattr(config, name) for name in passed_on}
     own["mesh_fsdp"] = args.worker_gpus or 1
     workers = [
         work.options(num_gpus=args.worker_gpus).remote(own, board) for _ in range(args.workers)

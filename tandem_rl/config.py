@@ -153,7 +153,7 @@ class Config:
         20.0, "a peer that is silent this long is dead", FREE, 0.5, _MONTH
     )
     dtype: Literal["auto", "float32", "bfloat16"] = _flag(
-        "auto", "precision of the forward pass; auto: bfloat16 on accelerators", FREE
+        "auto", "precision of the forward pass; auto: bfloat16 if the accelerator has it", FREE
     )
     lora_rank: int = _flag(0, "train LoRA adapters of this rank; 0 trains every weight")
     lora_alpha: float | None = _flag(
@@ -167,6 +167,15 @@ class Config:
     platform: Literal["auto", "cpu", "gpu", "tpu"] = _flag("auto", "kind of device", LOCAL)
     mesh_fsdp: int | None = _flag(
         None, "devices to shard over (default: all for a trainer, one for a worker)", LOCAL, least=1
+    )
+    memory_gb: float | None = _flag(
+        None,
+        "GB that one device offers this process and its local workers (default: all that it has)",
+        LOCAL,
+        least=_TINY,
+    )
+    attention: Literal["auto", "fused", "plain"] = _flag(
+        "auto", "fused: cuDNN's on a GPU, XLA's elsewhere; auto: fused if the GPU can run it", LOCAL
     )
     trainer: str = _flag("127.0.0.1:7700", "HOST:PORT of a worker's trainer", LOCAL)
     worker_index: int | None = _flag(None, "names a worker and selects its device", LOCAL)

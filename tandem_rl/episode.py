@@ -37,14 +37,20 @@ class Episode:
     entropy: float | None = None  # of the sampler's distributions, summed over the sampled tokens
     logged: dict[str, list[float]] = field(default_factory=dict)  # by rewards, with log_metric
     patch: str | None = None  # what it changed in a repository; kept only by --evaluate
+    # [index, version]: from that token on, this version of the weights did the sampling.
+    versions: list[list[int]] = field(default_factory=list)
 
     def append(
         self,
         tokens: list[int],
         logprobs: list[float] | None = None,
         entropies: Sequence[float] = (),
+        versions: Sequence[int] = (),
     ) -> None:
         """Tokens with log-probs were sampled. Others are a prompt or an observation."""
+        for index, version in enumerate(versions, len(self.tokens)):
+            if not self.versions or version != self.versions[-1][1]:
+                self.versions.append([index, version])
         if entropies:
             self.entropy = (self.entropy or 0.0) + sum(entropies)
         self.tokens = np.append(self.tokens, np.array(tokens, np.int32))
@@ -57,6 +63,9 @@ class Episode:
     def sampled(self) -> int:
         return int(self.mask.sum())
 
+    def oldest_version(self, unless_known: int) -> int:
+        return self.versions[0][1] if self.versions else unless_known
+
     @property
     def prompt_length(self) -> int:
         return int(self.mask.argmax()) if self.sampled else len(self.mask)
@@ -67,7 +76,7 @@ class Group:
     ticket: int
     row: int
     worker: int
-    version: int  # of the weights that sampled it
+    version: int  # the oldest of the weights that sampled it
     episodes: list[Episode]  # none, if the prompt was too long
     skipped: int = 0  # over-long prompts that this ticket drew first
     bad_rows: tuple[int, ...] = ()  # and rows that it drew first, which kept failing
@@ -87,7 +96,8 @@ class Group:
         for i, episode in enumerate(self.episodes):
             line: dict[str, Any] = {"format": FORMAT, "step": step, "ticket": self.ticket}
             line |= {"sample": i, "row": self.row, "attempt": self.attempt}
-            line |= {"worker": self.worker, "version": self.version, "temperature": temperature}
+            line |= {"worker": self.worker, "version": episode.oldest_version(self.version)}
+            line["temperature"] = temperature
             line["advantage"] = None if advantages is None else _plain(advantages[i])
             arrays = {name: getattr(episode, name).tolist() for name in _ARRAYS}
             yield json.dumps(line | _facts(episode) | arrays)
@@ -181,6 +191,7 @@ def _check(e: Episode, vocabulary: int) -> None:
     sampled = e.logprobs[e.mask == 1]
     _require((np.isfinite(sampled) & (sampled < 1e-3)).all(), "log-probs must be finite, at most 0")
     e.logprobs = np.where(e.mask, e.logprobs, np.float32(0))
+    _require(_are_marks(e.versions, len(e.tokens)), "versions must be [index, version] pairs")
     _require(e.status in STATUSES, f"the status must be one of {STATUSES}")
     _require(isinstance(e.rewards, dict), "rewards must map names to numbers")
     logged = [value + 0 for values in e.logged.values() for value in [*values]]
@@ -189,6 +200,14 @@ def _check(e: Episode, vocabulary: int) -> None:
         _require(usable, "a reward must be null or a finite number")
     listed = isinstance(e.messages, list) and all(isinstance(m, dict) for m in e.messages)
     _require(listed, "messages must be a list of objects")
+
+
+def _are_marks(pairs: Any, length: int) -> bool:
+    """Whether it is a list of [index, whole number], at ascending indices into `length` tokens."""
+    if not isinstance(pairs, list) or any([*map(type, pair)] != [int, int] for pair in pairs):
+        return False
+    bounds = [-1, *(index for index, _ in pairs), length]
+    return bounds == sorted(set(bounds))
 
 
 def _require(condition: object, message: str) -> None:

@@ -64,6 +64,7 @@ def test_impossible_flags_are_refused_before_any_model_loads(
 
 def test_a_worker_takes_the_runs_settings_but_only_its_own_code():
     run = vars(Config(temperature=0.5, enable_thinking=True, task="evil.py:Task"))
+    run |= {"from_a_later_release": True}
     config = flags.worker_config(run, Config(), set())
     assert (config.temperature, config.enable_thinking, config.task) == (0.5, True, "math")
     assert not flags.worker_config(run, Config(), {"enable_thinking"}).enable_thinking

@@ -117,13 +117,13 @@ def test_cancelling_interrupts_a_tool_cleans_up_and_starts_no_other_call(tiny):
             events.append("close")
 
     async def cancel_in_mid_step():
-        playing = asyncio.create_task(player.play_group(ticket(), weights))
+        playing = asyncio.create_task(player.play_group(ticket()))
         while not events:
             await asyncio.sleep(0.01)
         playing.cancel()
         await asyncio.wait([playing])
 
-    player, weights = make_player(tiny, task=Slow)
+    player, _ = make_player(tiny, task=Slow)
     script(player, ["a"])
     asyncio.run(cancel_in_mid_step())
     release.set()

@@ -17,7 +17,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
-from tandem_rl.model import attention, placement
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, warn
+from tandem_rl.model import attention
 from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.prefix_tree import Pack
@@ -30,20 +32,16 @@ _BEFORE_ATTENTION = ("input_layernorm", "self_attn.q_", "self_attn.k_", "self_at
 
 
 def build(
-    arch: Architecture,
-    mesh: Mesh,
-    split: Literal["tokens", "heads"],
-    dtype: str = "auto",
-    lora_scale: float = 0.0,
+    arch: Architecture, mesh: Mesh, split: Literal["tokens", "heads"], config: Config
 ) -> Model:
-    """Chooses the precision, the sizes and the attention kernel for these devices."""
-    platform = mesh.devices.flat[0].platform
-    if dtype == "auto":
-        dtype = "float32" if platform == "cpu" else "bfloat16"
-    sizes = placement.CPU if platform == "cpu" else placement.ACCELERATOR
-    model = Model(arch, mesh, split, dtype, lora_scale, sizes)
-    fused = platform == "gpu" and dtype == "bfloat16" and attention.cudnn_agrees(model)
-    return dataclasses.replace(model, cudnn=fused)
+    """A model for these devices. Fused attention is used only if it passes a check on them."""
+    model = Model.of(arch, mesh, split, config)
+    if not model.fused or not (reason := attention.why_fused_fails(model)):
+        return model
+    if config.attention == "fused":
+        raise UserError(f"fused attention does not work here ({reason}); use --attention plain")
+    warn(f"using plain attention, because cuDNN's does not work here: {reason}")
+    return dataclasses.replace(model, fused=False)
 
 
 def load(model: Model, tensors: Tensors) -> Weights:
@@ -174,19 +172,32 @@ def logits(model: Model, head: Weights, x: Array) -> Array:
     return _capped(model, project(h, head[HEAD], model.on_cpu, jnp.float32))
 
 
+@jax.custom_jvp
+def _log_softmax_at(z: Array, targets: Array) -> Array:
+    return z[jnp.arange(len(z)), targets] - jax.nn.logsumexp(z, axis=-1)
+
+
+@_log_softmax_at.defjvp
+def _(values: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """The gradient, onehot - softmax, is formed in float32 and is all that is kept.
+
+    If its two terms were rounded to bfloat16 apart, they would cancel to noise wherever the
+    token is near certain, as most are late in training.
+    """
+    z, targets = values
+    gradient = jax.nn.one_hot(targets, z.shape[1]) - jax.nn.softmax(z)
+    return _log_softmax_at(z, targets), jnp.sum(gradient * tangents[0], axis=-1)
+
+
 @partial(jax.jit, static_argnums=0)
 def _predict(
     model: Model, head: Weights, x: Array, wanted: tuple[Array, Array, Array], temperature: float
 ) -> Array:
     def predict(head: Weights, x: Array, targets: Array) -> Array:
-        # Picking the target's row, and not its logit, spares the gradient a pass over all logits.
-        h = _norm(model, x, head[NORM]).astype(jnp.float32)
-        chosen = _capped(model, jnp.sum(h * head[HEAD][targets], axis=-1)) / temperature
-        return chosen - jax.nn.logsumexp(logits(model, head, x) * (1 / temperature), axis=-1)
+        return _log_softmax_at(logits(model, head, x) * (1 / temperature), targets)
 
     def on_one_device(head: Weights, x: Array, targets: Array) -> Array:
-        limit = model.sizes.logits // model.arch.vocabulary
-        return in_pieces(partial(predict, head), limit, x, targets)
+        return in_pieces(partial(predict, head), model.predictions_at_once, x, targets)
 
     (sources, targets, predictions), split = wanted, P(model.token_axis)
     x = model.constrain(x, model.token_axis)[sources]
@@ -197,11 +208,13 @@ def _predict(
 def token_logprobs(model: Model, weights: Weights, pack: Pack, temperature: float) -> Array:
     """The log-probability of each sampled token [M]."""
     tokens, positions, sees = pack.layout
+    # Attention is recomputed just once: with the rest of its layer, or else by itself.
+    recompute = len(tokens) > model.sizes.longest_kept * model.token_shares
 
     def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
-        return attention.over_tree(model, q, k, v, sees[model.arch.windows[layer]])
+        window = model.arch.windows[layer]
+        return attention.over_tree(model, window, not recompute, q, k, v, sees[window])
 
-    overlong = len(tokens) > max(model.pack_tokens, model.sizes.longest_kept)
-    x = forward(model, weights, tokens, positions, attend, recompute=overlong)
+    x = forward(model, weights, tokens, positions, attend, recompute)
     wanted = pack.sources, pack.targets, pack.predictions
     return _predict(model, head_weights(weights), x, wanted, temperature)

@@ -4,10 +4,13 @@ import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import Mesh
 
 import comms
@@ -15,15 +18,16 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError
 from tandem_rl.model.placement import AXIS
 
-MEMORY_SHARE, _MOST = "XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9"
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_SHARE, _NEWER_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 
 
 def prepare(kind: str = "auto") -> None:
     """For a process that is Tandem's own. It must come before JAX first touches a device."""
     # By default JAX takes 75% of a GPU at once, and never more. Take up to 90%, as it is needed.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to be told in both spellings
-        os.environ.setdefault(MEMORY_SHARE, _MOST)
+    os.environ.setdefault(_PREALLOCATE, "false")
+    if _NEWER_SHARE not in os.environ:  # JAX refuses to be told in both spellings
+        os.environ.setdefault(_SHARE, "0.9")
     if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
@@ -93,21 +97,57 @@ def first() -> Mesh:
     return Mesh(np.array(jax.devices()[:1]), (AXIS,))
 
 
-def shared_memory(config: Config, index: int) -> dict[str, str]:
-    """The environment of a local worker. On a card of the trainer's, it gets only a quarter."""
+def shares_with_trainer(config: Config, index: int) -> bool:
+    """Whether this local worker takes its memory from where the trainer does."""
     found = _found(config)
-    shares = index < len(found) and found[index] in trainer_devices(found, config)
-    if not shares or os.environ.get(MEMORY_SHARE, _MOST) != _MOST:
+    on_its_device = index < len(found) and found[index] in trainer_devices(found, config)
+    return on_its_device or found[0].platform == "cpu"
+
+
+def needs_threads(config: Config, index: int) -> bool:
+    """Whether this local worker could not have its device in a process of its own.
+
+    A TPU belongs to one process. So does most of a GPU, once JAX has preallocated it.
+    """
+    kind = _found(config)[0].platform
+    preallocates = os.environ.get(_PREALLOCATE, "true").lower() not in ("false", "0")
+    return kind == "tpu" or (kind == "gpu" and preallocates and shares_with_trainer(config, index))
+
+
+def reserving(config: Config, size: float) -> dict[str, str]:
+    """The environment in which a process takes `size` bytes of the trainer's GPU, all at once.
+
+    JAX never gives memory back, so the trainer might otherwise come to hold the worker's part.
+    """
+    device = mesh_for(config).local_devices[0]
+    if device.platform != "gpu":
         return {}
-    return {} if "XLA_CLIENT_MEM_FRACTION" in os.environ else {MEMORY_SHARE: "0.25"}
+    name = _NEWER_SHARE if _NEWER_SHARE in os.environ else _SHARE
+    ours = float(os.environ.get(name, 0.75))  # which gave this process its bytes_limit
+    theirs = ours * min(size / device.memory_stats()["bytes_limit"], 1)
+    return {_PREALLOCATE: "true", name: f"{theirs:.4f}"}
 
 
 def describe(mesh: Mesh) -> str:
     return ", ".join(f"{d.platform}:{d.id}" for d in mesh.devices.flat)
 
 
-def free_memory(mesh: Mesh) -> int:
-    """The bytes that this process may still take on each device. On a CPU, half of the host's."""
+def memory(config: Config, mesh: Mesh) -> float:
+    """The bytes that each device offers. A host's CPU devices share its memory."""
+    if config.memory_gb:
+        return config.memory_gb * 1e9
     if stats := mesh.local_devices[0].memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2 // mesh.size
+    return min([psutil.virtual_memory().total, *container_limits()]) / len(mesh.local_devices)
+
+
+def container_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The memory limits of this process's control group and of those above it, in v1 or v2."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        name = "memory.limit_in_bytes" if controller else "memory.max"
+        path = Path(group.lstrip("/"))
+        for each in (path, *path.parents):
+            with contextlib.suppress(OSError, ValueError):  # it has no limit, or "max"
+                yield int((root / "sys/fs/cgroup" / controller / each / name).read_text())

@@ -15,8 +15,7 @@ from jax import Array
 from tandem_rl.model import attention, decoder, prefix_tree
 from tandem_rl.model.cache import KV, NOWHERE, Cache, Copy, empty, put
 from tandem_rl.model.families import HEAD
-from tandem_rl.model.placement import Model, Weights
-from tandem_rl.model.prefix_tree import bucket
+from tandem_rl.model.placement import Model, Weights, bucket
 
 
 class Rules(NamedTuple):
@@ -185,7 +184,8 @@ def prefill(
         nonlocal nodes
         nodes = add_new((k, v), add_old(cache.layers[layer], nodes))
         cache.layers[layer] = hand_out(nodes, cache.layers[layer])
-        return attention.over_tree(model, q, *nodes, sees[model.arch.windows[layer]])
+        window = model.arch.windows[layer]
+        return attention.over_tree(model, window, False, q, *nodes, sees[window])
 
     return decoder.forward(model, weights, tokens, positions, attend), np.searchsorted(new, tips)
 

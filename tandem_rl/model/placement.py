@@ -10,9 +10,10 @@ There are two ways to split, because the two sides have opposite costs.
 Code says how arrays are split, and XLA adds the communication that this implies.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -20,10 +21,18 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from tandem_rl.config import Config
 from tandem_rl.model.families import EMBEDDING, HEAD, Architecture
 
 Weights = dict[str, Array]  # under their Hugging Face names
 AXIS = "devices"  # a mesh's only axis
+
+
+def bucket(size: int, unit: int, per_doubling: int = 2) -> int:
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12 ... units, because every new shape must be compiled."""
+    units = max(math.ceil(size / unit), 1)
+    step = max((1 << (units.bit_length() - 1)) // per_doubling, 1)
+    return math.ceil(units / step) * step * unit
 
 
 class Sizes(NamedTuple):
@@ -31,8 +40,10 @@ class Sizes(NamedTuple):
 
     block: int  # queries that share a list of keys
     unit: int  # a pass has a multiple of this many tokens on each device
-    pack_tokens: int  # in a full pass, for each device
-    longest_kept: int  # a pass longer than this and pack_tokens recomputes its activations
+    # These three count tokens on each device. memory.py lowers them to what fits.
+    pack_tokens: int  # in a full pass
+    longest_kept: int  # a longer pass recomputes its activations
+    longest_pack: int  # the most that long episodes may make of a pass
     scores: int  # attention scores computed at once; more are done in pieces
     logits: int  # likewise
     slot_unit: int  # the cache has a multiple of this many slots ...
@@ -42,8 +53,8 @@ class Sizes(NamedTuple):
 
 
 # A CPU pays for every padded token. An accelerator pays for every call and every compilation.
-CPU = Sizes(64, 128, 1024, 2048, 2**23, 2**26, 8, 64, 1024, 8)
-ACCELERATOR = Sizes(512, 512, 2048, 2048, 2**28, 2**29, 32, 1024, 8192, 16)
+CPU = Sizes(64, 128, 1024, 2048, 2**30, 2**23, 2**26, 8, 64, 1024, 8)
+ACCELERATOR = Sizes(512, 512, 2048, 2**30, 2**30, 2**27, 2**29, 32, 1024, 8192, 16)
 
 
 @dataclass(frozen=True)
@@ -53,14 +64,41 @@ class Model:
     arch: Architecture
     mesh: Mesh
     split: Literal["tokens", "heads"]
+    platform: str = "cpu"
     dtype: str = "float32"  # of the forward pass
     lora_scale: float = 0.0
     sizes: Sizes = CPU
-    cudnn: bool = False
+    fused: bool = False  # see attention.py
+
+    @classmethod
+    def of(
+        cls, arch: Architecture, mesh: Mesh, split: Literal["tokens", "heads"], config: Config
+    ) -> Self:
+        """Chooses the precision, the attention and the sizes that suit these devices."""
+        device = mesh.devices.flat[0]
+        # NVIDIA's cards have had bfloat16 since Ampere, whose compute capability is 8.
+        is_ampere = device.platform == "gpu" and _major_version(device) >= 8
+        dtype: str = config.dtype
+        if dtype == "auto":
+            dtype = "bfloat16" if is_ampere or device.platform == "tpu" else "float32"
+        fused = config.attention == "fused"
+        if config.attention == "auto":
+            fused = is_ampere and dtype == "bfloat16"
+        sizes = CPU
+        if device.platform != "cpu":
+            # A narrow model takes more tokens, so that its work outlasts Python's calls.
+            shares = mesh.size if split == "tokens" else 1
+            wanted = bucket(min(2**23 // arch.width, 8192) // shares, ACCELERATOR.unit)
+            sizes = ACCELERATOR._replace(pack_tokens=max(wanted, ACCELERATOR.pack_tokens))
+        return cls(arch, mesh, split, device.platform, dtype, config.lora_scale, sizes, fused)
 
     @property
     def on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
+        return self.platform == "cpu"
+
+    @property
+    def cudnn(self) -> bool:
+        return self.fused and self.platform == "gpu"
 
     @property
     def token_shares(self) -> int:
@@ -68,18 +106,37 @@ class Model:
 
     @property
     def pack_tokens(self) -> int:
-        """On an accelerator a narrow model takes more, so that its work outlasts Python's calls."""
-        usual = self.sizes.pack_tokens * self.token_shares
-        return usual if self.on_cpu else max(usual, min(2**23 // self.arch.width, 8192))
+        return self.sizes.pack_tokens * self.token_shares
+
+    @property
+    def takes_paths(self) -> bool:
+        return self.fused and self.split == "tokens"
+
+    @property
+    def heads_to_trade(self) -> tuple[int, int]:
+        """So that heads divide among the devices: copies of each KV head, and query heads to it."""
+        copies = self.token_shares // math.gcd(self.token_shares, self.arch.kv_heads)
+        return copies, math.ceil(self.arch.heads // self.arch.kv_heads / copies) * copies
+
+    @property
+    def predictions_at_once(self) -> int:
+        """A power of two, which divides the passes that are longer."""
+        return 2 ** math.floor(math.log2(self.sizes.logits / self.arch.vocabulary))
+
+    @property
+    def scores_at_once(self) -> int:
+        """cuDNN stores no scores, so there this only bounds the mask and the gathered keys."""
+        return 2**32 if self.cudnn else self.sizes.scores
 
     @property
     def length_last(self) -> tuple[bool, bool]:
         """Whether cached keys, and values, are [..., head size, length] and not the reverse.
 
-        cuDNN needs the head size last. A CPU is quicker if the axis that is summed over is not
-        last, unless the head is too narrow to fill its vector registers.
+        Fused attention needs the head size last. A CPU is quicker if the axis that is summed over
+        is not last, unless the head is too narrow to fill its vector registers.
         """
-        return self.on_cpu, self.on_cpu and self.arch.head_dim < 16
+        swapped = self.on_cpu and not self.fused
+        return swapped, swapped and self.arch.head_dim < 16
 
     @property
     def token_axis(self) -> str | None:
@@ -170,6 +227,12 @@ def dithered(matrix: Array) -> Array:
         mixed = (mixed ^ mixed >> 15) * np.uint32(factor)
     bits = jax.lax.bitcast_convert_type(matrix.astype("float32"), "uint32") + (mixed >> 16)
     return jax.lax.bitcast_convert_type((bits >> 16).astype("uint16"), "bfloat16")
+
+
+def _major_version(gpu: Any) -> int:
+    """Of an NVIDIA card's compute capability. AMD's have names, such as gfx942, and bfloat16."""
+    major = gpu.compute_capability.partition(".")[0]
+    return int(major) if major.isdecimal() else 8
 
 
 def _put(x: np.ndarray, sharding: NamedSharding) -> Array:

@@ -6,21 +6,28 @@
 
 A system prompt, a group's prompt and identical completions are all just shared prefixes. Nodes
 are in depth-first order, so node j is an ancestor of node i exactly when j <= i < end[j]: that is
-the attention mask. A block of neighbouring nodes has about one sequence's worth of ancestors,
-so attention gathers those and never looks at the rest of the tree. A sliding window goes by
-position, never by node number, and leaves a block fewer still. The trainer computes its
-episodes this way, and the sampler its prompts. All of this is NumPy, on the host.
+the attention mask. A sliding window goes by position, never by node number. The trainer computes
+its episodes this way, and the sampler its prompts. All of this is NumPy, on the host.
+
+Attention can be laid out in two ways, and `lay_out` takes whichever computes fewer scores:
+
+    Blocks   Neighbouring nodes have about one sequence's worth of ancestors. Each block of them
+             gathers those, under a mask. A kernel cannot skip what a mask hides.
+    Paths    Each path from a root to a leaf is a causal sequence, which needs no mask. But what
+             the paths share is repeated for each.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tandem_rl.model.placement import Model
+from tandem_rl.model.placement import Model, bucket
 
 Array = Any  # NumPy when built here, JAX inside a compiled function
 Item = TypeVar("Item")
+PATH_COPIES = 3  # Paths may take this many times the memory of the tokens, their padding included
 
 
 class Tree(NamedTuple):
@@ -30,7 +37,7 @@ class Tree(NamedTuple):
     paths: list[np.ndarray]  # for each sequence, the node of each token
 
 
-class Visibility(NamedTuple):
+class Blocks(NamedTuple):
     """The queries of a pass come in equal blocks, each of which sees up to K nodes."""
 
     keys: Array  # [blocks, K] those nodes
@@ -40,16 +47,20 @@ class Visibility(NamedTuple):
     earliest: Array  # [blocks, Q] the first position that each query's window reaches
 
 
+class Paths(NamedTuple):
+    """The P paths from a root to a leaf, padded to length L."""
+
+    nodes: Array  # [P, L]
+    lengths: Array  # [P]
+    places: Array  # [T] where in the flattened `nodes` each query's result is read
+
+
 class Layout(NamedTuple):
     """One forward pass: T queries, padded."""
 
     tokens: Array  # [T]
     positions: Array  # [T]
-    sees: dict[int, Visibility]  # for each of the model's windows
-
-    @property
-    def unpadded(self) -> int:
-        return max(int(each.last.max()) for each in self.sees.values())
+    sees: dict[int, Blocks | Paths]  # for each of the model's windows
 
 
 class Pack(NamedTuple):
@@ -60,12 +71,10 @@ class Pack(NamedTuple):
     targets: Array  # [E] ... this token
     predictions: Array  # [M] which prediction each sampled token is, episode after episode
 
-
-def bucket(size: int, unit: int, per_doubling: int = 2) -> int:
-    """Rounds up to 1, 2, 3, 4, 6, 8, 12 ... units, because every new shape must be compiled."""
-    units = max(-(-size // unit), 1)
-    step = max((1 << (units.bit_length() - 1)) // per_doubling, 1)
-    return -(-units // step) * step * unit
+    @property
+    def nodes(self) -> int:
+        """How many are not padding. The last is a leaf, and every leaf predicts a token."""
+        return int(self.sources.max()) + 1
 
 
 def pad(values: Array, size: int, dtype: type = np.int32, fill: int = 0) -> np.ndarray:
@@ -99,12 +108,13 @@ def build(sequences: Sequence[np.ndarray]) -> Tree:
     return Tree(tokens[:nodes], positions[:nodes], ends[:nodes], paths)
 
 
-def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
-    """A pass that computes the nodes `queries`, which ascend."""
-    size, block = bucket(len(queries), model.sizes.unit * model.token_shares), model.sizes.block
+def as_blocks(model: Model, tree: Tree, queries: np.ndarray, size: int, window: int) -> Blocks:
+    block = model.sizes.block
     nodes = np.arange(len(tree.tokens))
-    first, last = np.searchsorted(queries, nodes), np.searchsorted(queries, tree.ends)
-    positions = pad(tree.positions[queries], size)
+    first = np.searchsorted(queries, nodes)
+    last = np.searchsorted(queries, tree.ends)
+    positions = pad(tree.positions[queries], size).reshape(-1, block)
+    earliest = positions - window + 1 if window else np.zeros_like(positions)
 
     def keys_of(start: int, earliest: np.ndarray) -> np.ndarray:
         keys = np.flatnonzero((first < start + block) & (last > np.maximum(first, start)))
@@ -112,18 +122,50 @@ def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
         reach = np.minimum.accumulate(earliest)[np.minimum(last[keys] - start, block) - 1]
         return keys[tree.positions[keys] >= reach]
 
-    def visibility(window: int) -> Visibility:
-        earliest = (positions - window + 1 if window else 0 * positions).reshape(-1, block)
-        seen = [keys_of(i * block, each) for i, each in enumerate(earliest)]
-        # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width
-        # must be a multiple of 128: on other ones, cuDNN's backward pass has given NaN.
-        width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
-        by_key = nodes, first, last, tree.positions
-        lists = (np.stack([pad(values[keys], width) for keys in seen]) for values in by_key)
-        return Visibility._make([*lists, earliest])
+    seen = [keys_of(i * block, each) for i, each in enumerate(earliest)]
+    # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width
+    # must be a multiple of 128: on other ones, cuDNN's backward pass has given NaN.
+    width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
+    by_key = nodes, first, last, tree.positions
+    lists = (np.stack([pad(values[keys], width) for keys in seen]) for values in by_key)
+    return Blocks._make([*lists, earliest])
 
-    sees = {window: visibility(window) for window in {*model.arch.windows}}
-    return Layout(pad(tree.tokens[queries], size), positions, sees)
+
+def _to_leaves(tree: Tree) -> list[np.ndarray]:
+    """Each path once, but for those that another path goes on from."""
+    by_leaf = {path[-1]: path for path in tree.paths if tree.ends[path[-1]] == path[-1] + 1}
+    return list(by_leaf.values())
+
+
+def _padded_shape(model: Model, paths: list[np.ndarray]) -> tuple[int, int]:
+    return bucket(len(paths), 1), bucket(max(map(len, paths)), model.sizes.unit, 4)
+
+
+def as_paths(model: Model, tree: Tree, size: int) -> Paths:
+    paths = _to_leaves(tree)
+    count, length = _padded_shape(model, paths)
+    nodes = pad(np.stack([pad(path, length, fill=size) for path in paths]), count, fill=size)
+    lengths = pad([len(path) for path in paths], count, fill=1)  # cuDNN cannot take 0
+    first_places = np.unique(nodes, return_index=True)[1][: len(tree.tokens)]
+    return Paths(nodes, lengths, pad(first_places, size))
+
+
+def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
+    """A pass that computes the nodes `queries`, which ascend."""
+    size = bucket(len(queries), model.sizes.unit * model.token_shares)
+
+    def cheaper(window: int) -> Blocks | Paths:
+        blocks = as_blocks(model, tree, queries, size, window)
+        if not model.takes_paths or len(queries) < len(tree.tokens):
+            return blocks
+        paths = _to_leaves(tree)
+        scores = sum(len(path) * min(len(path) / 2, window or math.inf) for path in paths)
+        is_compact = math.prod(_padded_shape(model, paths)) <= PATH_COPIES * size
+        is_cheaper = scores < size * blocks.keys.shape[1]
+        return as_paths(model, tree, size) if is_compact and is_cheaper else blocks
+
+    sees = {window: cheaper(window) for window in set(model.arch.windows)}
+    return Layout(pad(tree.tokens[queries], size), pad(tree.positions[queries], size), sees)
 
 
 def pack(model: Model, tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> Pack:
@@ -139,18 +181,20 @@ def pack(model: Model, tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]
     distinct, predictions = np.unique(np.concatenate(pairs), axis=0, return_inverse=True)
     # E is a simple fraction of T, and M seldom varies, so that they add few shapes to T's.
     sources, targets = pad(distinct, bucket(len(distinct), len(layout.tokens) // 4, 1)).T
-    size = bucket(predictions.size, 4 * model.sizes.pack_tokens * model.token_shares, 1)
+    size = bucket(predictions.size, 4 * model.pack_tokens, 1)
     return Pack(layout, sources, targets, pad(predictions.ravel(), size))
 
 
 class Packer(Generic[Item]):
-    """Deals items, as they arrive, into packs of up to `budget` nodes and `most` items.
+    """Deals items, as they arrive, into packs of the model's size and of up to `most` items.
 
     Packs are filled, so that nearly all have one shape. They depend on order, never on timing.
     """
 
-    def __init__(self, budget: int, most: int | None = None) -> None:
-        self._budget, self._most = budget, most
+    def __init__(self, model: Model, most: int | None = None) -> None:
+        self._usual = model.pack_tokens
+        self._largest = model.sizes.longest_pack * model.token_shares
+        self._most = most
         self._full: list[list[Item]] = []
         self._begin()
 
@@ -161,8 +205,9 @@ class Packer(Generic[Item]):
     def add(self, items: Sequence[Item], tokens: Sequence[np.ndarray]) -> None:
         for i in sorted(range(len(items)), key=lambda i: tokens[i].tobytes()):
             new = len(tokens[i]) - _shared(self._previous, tokens[i])  # at most
-            # A pack may always be twice its longest item, or a long prompt could never be shared.
-            limit = max(self._budget, 2 * self._longest, 2 * len(tokens[i]))
+            # If memory allows, a pack may be twice its longest item, to share a long prompt.
+            twice = 2 * max(self._longest, len(tokens[i]))
+            limit = max(self._usual, min(twice, self._largest))
             if self._open and (self._nodes + new > limit or len(self._open) == self._most):
                 self._full.append(self._open)
                 self._begin()

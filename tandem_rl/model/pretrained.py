@@ -27,6 +27,7 @@ from tandem_rl.model.tensor_files import (
     write_tensors,
 )
 
+Check = Callable[[families.Architecture], object]
 MARK = ".tandem"  # in an exported folder: Tandem wrote it, and it was trained with these flags
 _COMPANIONS = (
     "generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json "
@@ -42,13 +43,17 @@ class Pretrained:
     tensors: Callable[[], Tensors]
     files: list[Path]  # those that decide what the model is and how it is spoken to
 
-    def __init__(self, model_id: str, revision: str | None = None) -> None:
+    def __init__(
+        self, model_id: str, revision: str | None = None, check_fits: Check = lambda arch: None
+    ) -> None:
+        """`check_fits` may refuse the model before any of its weights are downloaded or read."""
+        self._check_fits = check_fits
         given, self.revision = Path(model_id).expanduser(), None
         self.name = (
             str(given.resolve()) if given.is_dir() else model_id
         )  # which works from anywhere
         if not given.is_dir():
-            given = _download(model_id, revision)
+            given = _download(model_id, revision, check_fits)
             self.revision = given.name  # the hub's cache names a snapshot for its commit
         given, is_adapter = given.resolve(), (given / lora.CONFIG).exists()
         self.trained_with = _flags_of_run(given)
@@ -84,6 +89,7 @@ class Pretrained:
             )
         if not self.config:
             raise UserError(f"{folder} has no config.json; give a model's own folder")
+        self._check_fits(self.arch)
         tied = self.arch.tied
         stored = TensorFiles(folder, self.config.pop("transformers_weights", "model.safetensors"))
         # Of two tied tensors, a file may keep either. If it has both and they differ, untie them.
@@ -122,7 +128,7 @@ class Pretrained:
             raise UserError(f"{near} does not name its base model; set base_model_name_or_path")
         nearby = (p / base_id for p in (*near.parents, Path()) if (p / base_id).is_dir())
         try:
-            base = Pretrained(str(next(nearby, base_id)), revision)
+            base = Pretrained(str(next(nearby, base_id)), revision, self._check_fits)
         except (UserError, RecursionError) as error:
             raise UserError(f"{near} needs its base model: {error!s:.600}") from None
         self.folder, self.config, self.is_multimodal = base.folder, base.config, base.is_multimodal
@@ -171,7 +177,7 @@ def _flags_of_run(folder: Path) -> dict[str, Any]:
     return run if "dataset_sha256" in run else {}
 
 
-def _download(model_id: str, revision: str | None) -> Path:
+def _download(model_id: str, revision: str | None, check_fits: Check) -> Path:
     import huggingface_hub.constants  # slow to import, and workers never need it
     import huggingface_hub.errors
 
@@ -179,7 +185,7 @@ def _download(model_id: str, revision: str | None) -> Path:
         if not huggingface_hub.constants.HF_HUB_OFFLINE:  # refuse before fetching gigabytes
             with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):  # an adapter
                 config = huggingface_hub.hf_hub_download(model_id, "config.json", revision=revision)
-                families.read(read_json(Path(config)))
+                check_fits(families.read(read_json(Path(config))))
         files = ["config.json", "model*.safetensors", INDEX, *_COMPANIONS, *lora.WRITTEN]
         found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
         return Path(found)

@@ -3,13 +3,17 @@
 The sampler has one thread. Anyone may `open` a sequence and ask it for a `reply`, which comes as
 a future. Each round, the thread
 
-  1. chooses who runs: the oldest askers that use one version of the weights, and fit in memory;
+  1. chooses who runs: the oldest askers that fit in memory;
   2. queues a prefill for those whose reply is starting, and a few tokens of decoding for all;
   3. reads the results of the round *before*, while the device is busy with this one's.
 
 So the device never waits, and a round's cost to the host does not depend on the context's length.
 A sequence keeps its slot between turns. If memory runs short the youngest lose theirs, and are
-read in again later, which changes no sample. No row is read under other weights than wrote it.
+read in again later.
+
+It decodes with the newest weights that it was given. When they change, replies in flight go on
+with the new ones and keep their cache, as in PipelineRL (Piche et al. 2025). Each token is
+reported with its version, and with the log-prob that it was really drawn with.
 """
 
 import contextlib
@@ -17,6 +21,7 @@ import math
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence as ListOf
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -25,11 +30,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from tandem_rl.console import UserError
-from tandem_rl.model import cache, decoder, devices, generation
+from tandem_rl.model import cache, decoder, generation
 from tandem_rl.model.generation import Cursor, Orders, Prompt, Rules, Sampled
-from tandem_rl.model.placement import Model, Weights
-from tandem_rl.model.prefix_tree import Packer, bucket, pad
+from tandem_rl.model.placement import Model, Weights, bucket
+from tandem_rl.model.prefix_tree import Packer, pad
 
 GATHER_SECS = 0.25  # how long a sequence is expected to ask, after it opens or is answered
 TINY_CACHE_BYTES = 2**25
@@ -44,13 +48,18 @@ class Reply(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     entropies: list[float]
+    versions: list[int]  # of the weights that drew each token
+
+
+class _Policy(NamedTuple):
+    weights: Weights
+    version: int
 
 
 @dataclass(eq=False)
 class Sequence:
     """One episode's place in the sampler."""
 
-    weights: Weights
     key: np.ndarray
     temperature: float
     expected_until: float
@@ -58,6 +67,7 @@ class Sequence:
     slot: int | None = None
     cached: int = 0  # positions of the slot that are known to be filled
     opening: bytes = b""  # its first prompt, by which its group finds it
+    cached_since: int = 0  # the version that began to fill the slot
     closed: bool = False
 
 
@@ -68,7 +78,7 @@ class _Request:
     stop: int  # the length at which the reply is cut off
     deadline: float
     future: Future[Reply] = field(default_factory=Future)
-    reply: Reply = field(default_factory=lambda: Reply([], [], []))
+    reply: Reply = field(default_factory=lambda: Reply([], [], [], []))
     queued: int = 0  # the most its length can be when the device is done; 0 before its prefill
 
     @property
@@ -79,32 +89,32 @@ class _Request:
         return np.concatenate([self.prompt, np.array(self.reply.tokens, np.int32)])
 
 
-def cache_rows(model: Model, free_bytes: int, versions: int) -> int:
-    """What fits beside so many versions of the weights. A fifth is left for the passes to use."""
-    shapes = model.arch.shapes().items()
-    held = sum(math.prod(model.weight_sharding(*item).shard_shape(item[1])) for item in shapes)
-    spare = free_bytes - versions * held * np.dtype(model.dtype).itemsize
-    return max(int(0.8 * spare) // cache.row_bytes(model), 0)
-
-
 class Sampler:
-    def __init__(self, model: Model, rules: Rules, slots: int = 64, versions: int = 1) -> None:
-        """Decodes up to `slots` sequences at once. `versions` of the weights are yet to load."""
-        self.model, self.rules, self._slots = model, rules, slots
-        self.capacity = cache_rows(model, devices.free_memory(model.mesh), versions)
+    def __init__(self, model: Model, rules: Rules, slots: int = 64, capacity: int = 2**30) -> None:
+        """Decodes up to `slots` sequences at once, in a cache of up to `capacity` tokens."""
+        self.model = model
+        self.rules = rules
+        self.capacity = capacity
+        self._slots = slots
+        self._policy = _Policy({}, -1)
         self._cache = cache.Cache(model)
         self._sequences: list[Sequence] = []  # oldest first
-        self._unread: list[tuple[dict[int, _Request], Sampled]] = []  # by column of the result
-        self._inbox: queue.SimpleQueue[Sequence | _Request | None] = queue.SimpleQueue()
+        # Results that the host has yet to read: (requests by column, results, version).
+        self._unread: list[tuple[dict[int, _Request], Sampled, int]] = []
+        self._inbox: queue.SimpleQueue[Sequence | _Request | _Policy | None] = queue.SimpleQueue()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
         self._thread.start()
 
     # For any thread
 
-    def open(self, weights: Weights, seed: ListOf[int], temperature: float) -> Sequence:
+    def load(self, weights: Weights, version: int = 0) -> None:
+        """Whatever is asked after this call sees only these weights, or newer ones."""
+        self._inbox.put(_Policy(weights, version))
+
+    def open(self, seed: ListOf[int], temperature: float) -> Sequence:
         key = np.random.SeedSequence(seed).generate_state(2)
-        self._inbox.put(sequence := Sequence(weights, key, temperature, _soon()))
+        self._inbox.put(sequence := Sequence(key, temperature, _soon()))
         return sequence
 
     def reply(
@@ -115,11 +125,7 @@ class Sampler:
         `tokens` must begin with all that the sequence has been given and has said so far.
         """
         if (stop := len(tokens) + limit) > self._longest:
-            raise UserError(
-                f"an episode of up to {stop} tokens cannot fit in the cache, which has memory for "
-                f"{self._longest}. Lower --max_response_length, or give the worker more devices "
-                "with --mesh_fsdp"
-            )
+            raise ValueError(f"{stop} tokens cannot fit in a cache of {self._longest}")
         self.model.arch.check_tokens(tokens)
         request = _Request(sequence, np.asarray(tokens, np.int32), stop, deadline)
         request.future.set_running_or_notify_cancel()  # to cancel it, release the sequence
@@ -134,7 +140,8 @@ class Sampler:
         self, weights: Weights, prompts: ListOf[ListOf[int]], seed: ListOf[int], limit: int
     ) -> list[Reply]:
         """One reply to each prompt at temperature 1, for callers that have nothing else to do."""
-        sequences = [self.open(weights, [*seed, i], 1.0) for i in range(len(prompts))]
+        self.load(weights)
+        sequences = [self.open([*seed, i], 1.0) for i in range(len(prompts))]
         futures = []
         for sequence, prompt in zip(sequences, prompts, strict=True):
             futures.append(self.reply(sequence, np.array(prompt), limit))
@@ -145,6 +152,9 @@ class Sampler:
         self._stopping = True
         self._inbox.put(None)
         self._thread.join()
+        # Device memory is freed now, and not when the garbage collector gets to this object.
+        self._policy = _Policy({}, -1)
+        self._cache.layers = []
 
     # The sampler's own thread
 
@@ -169,6 +179,8 @@ class Sampler:
             while True:
                 if isinstance(news, Sequence):
                     self._sequences.append(news)
+                elif isinstance(news, _Policy):
+                    self._policy = news
                 elif news:
                     news.sequence.request, news.sequence.expected_until = news, 0
                     news.sequence.opening = news.sequence.opening or news.prompt.tobytes()
@@ -214,8 +226,7 @@ class Sampler:
         asking = self._asking()
         # One that was just answered keeps its place a moment: it may ask again, or soon be gone.
         held = sum(s.slot is not None and s.expected_until > now for s in self._sequences)
-        running = [r for r in asking if r.sequence.weights is asking[0].sequence.weights]
-        running = running[: max(self._slots - held, 0)]
+        running = asking[: max(self._slots - held, 0)]
         # A reply of one token comes out of its prefill, and needs no slot.
         wanting = [r.sequence for r in running if r.stop > len(r.prompt) + 1]
         chosen, left_out = set(wanting), set()
@@ -285,22 +296,28 @@ class Sampler:
     # 2. Work for the device
 
     def _prefill(self, starting: list[_Request]) -> None:
-        packer = Packer[_Request](self.model.pack_tokens)
-        packer.add(starting, [request.tokens() for request in starting])
-        for requests in packer.take_all():
-            weights = requests[0].sequence.weights
+        # Prompts in one pass share their cache. An episode must not get rows from older weights
+        # than it began with, so those that began with different versions go in different passes.
+        packers = defaultdict[int, Packer[_Request]](lambda: Packer(self.model))
+        for request in sorted(starting, key=lambda request: request.tokens().tobytes()):
+            if not request.sequence.cached:
+                request.sequence.cached_since = self._policy.version
+            packers[request.sequence.cached_since].add([request], [request.tokens()])
+        for requests in (pack for packer in packers.values() for pack in packer.take_all()):
             prompts = [Prompt(r.tokens(), r.sequence.slot, r.sequence.cached) for r in requests]
-            x, tips = generation.prefill(weights, self._cache, prompts, self._lenders(requests))
+            lenders = self._lenders(requests)
+            x, tips = generation.prefill(self._policy.weights, self._cache, prompts, lenders)
             for i in range(0, len(requests), FIRST_TOKENS):
                 some = slice(i, i + FIRST_TOKENS)
                 self._begin_replies(requests[some], x, tips[some])
 
     def _lenders(self, requests: list[_Request]) -> list[Prompt]:
         """For those that start late, a sibling whose slot has their prompt."""
-        weights, wanted = requests[0].sequence.weights, {r.sequence.opening for r in requests}
+        wanted = {r.sequence.opening for r in requests}
+        since = requests[0].sequence.cached_since
         lenders = {}
         for s in self._sequences:
-            if s.slot is not None and s.cached and s.weights is weights and s.opening in wanted:
+            if s.slot is not None and s.cached and s.cached_since == since and s.opening in wanted:
                 tokens = np.frombuffer(s.opening, np.int32)
                 lenders[s.opening] = Prompt(tokens, s.slot, len(tokens))
         return list(lenders.values())
@@ -312,13 +329,11 @@ class Sampler:
             [pad(slots, FIRST_TOKENS, fill=cache.NOWHERE), pad(tips, FIRST_TOKENS)]
             + [pad([r.length - 1 for r in requests], FIRST_TOKENS)]
         )
-        head, orders = (
-            decoder.head_weights(sequences[0].weights),
-            self._orders(columns, positions, 1),
-        )
+        head = decoder.head_weights(self._policy.weights)
+        orders = self._orders(columns, positions, 1)
         first = generation.first_tokens(self.model, self.rules, head, x, at, orders)
         self._cursor = generation.point(self.model, self._cursor, slots, first, positions)
-        self._unread.append((columns, first))
+        self._unread.append((columns, first, self._policy.version))
         for request in requests:
             request.queued = request.length + 1
             request.sequence.cached = 0 if request.sequence.slot is None else request.length
@@ -328,11 +343,10 @@ class Sampler:
             return
         columns = {r.sequence.slot or 0: r for r in running}
         orders = self._orders(columns, self._cursor.position, self.model.sizes.tokens_a_read)
-        weights = running[0].sequence.weights
         self._cache.layers, self._cursor, sampled = generation.decode(
-            self.model, self.rules, weights, self._cache.layers, self._cursor, orders
+            self.model, self.rules, self._policy.weights, self._cache.layers, self._cursor, orders
         )
-        self._unread.append((columns, sampled))
+        self._unread.append((columns, sampled, self._policy.version))
         for request in running:
             request.queued = min(request.queued + self.model.sizes.tokens_a_read, request.stop)
 
@@ -350,14 +364,16 @@ class Sampler:
 
     def _read(self, count: int) -> None:
         """Waits for the oldest `count` results."""
-        for columns, sampled in self._unread[:count]:
-            results = [x.T.tolist() for x in jax.device_get(sampled)]
+        for columns, sampled, version in self._unread[:count]:
+            tokens, logprobs, entropies = (x.T.tolist() for x in jax.device_get(sampled))
             for column, request in columns.items():
                 if request.future.done():
                     continue
-                made = len(results[0][column]) - results[0][column].count(-1)
-                for values, result in zip(request.reply, results, strict=True):
-                    values += result[column][:made]
+                made = len(tokens[column]) - tokens[column].count(-1)
+                request.reply.tokens.extend(tokens[column][:made])
+                request.reply.logprobs.extend(logprobs[column][:made])
+                request.reply.entropies.extend(entropies[column][:made])
+                request.reply.versions.extend([version] * made)
                 if request.sequence.slot is not None:
                     request.sequence.cached = request.length - 1
                 if (

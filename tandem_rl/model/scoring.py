@@ -13,7 +13,7 @@ def logprobs(
     model: Model, weights: Weights, episodes: Sequence[Episode], temperature: float
 ) -> list[np.ndarray]:
     """For each episode, an entry for each of its sampled tokens."""
-    found, packer = [np.zeros(0)] * len(episodes), prefix_tree.Packer[int](model.pack_tokens)
+    found, packer = [np.zeros(0)] * len(episodes), prefix_tree.Packer[int](model)
     played = [i for i, episode in enumerate(episodes) if episode.sampled]
     packer.add(played, [episodes[i].tokens for i in played])
     for numbers in packer.take_all():

@@ -1,7 +1,6 @@
 """Folders of safetensors files, read and written a tensor at a time, and the JSON beside them."""
 
 import json
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+from zlib_ng.zlib_ng import crc32
 
 from tandem_rl.console import UserError
 from tandem_rl.model.families import text_name
@@ -32,7 +32,7 @@ def checksum(*paths: Path) -> int:
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(2**22):
-                crc = zlib.crc32(block, crc)
+                crc = crc32(block, crc)
     return crc
 
 

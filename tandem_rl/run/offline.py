@@ -17,19 +17,25 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, described, progress, say, warn
 from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode, Group
-from tandem_rl.model import decoder, devices, scoring
-from tandem_rl.model.placement import Model, Weights
+from tandem_rl.model import decoder, devices, memory, scoring
+from tandem_rl.model.families import Architecture
+from tandem_rl.model.placement import Model
 from tandem_rl.model.pretrained import Pretrained
 from tandem_rl.model.sampler import SamplerError
 from tandem_rl.run import files, metrics, patience
 
 
-def load(config: Config, split: Literal["tokens", "heads"]) -> tuple[Pretrained, Model, Weights]:
+def open_model(config: Config, split: Literal["tokens", "heads"]) -> tuple[Pretrained, Model]:
     mesh = devices.mesh_for(config, config.worker_index or 0)
-    source = Pretrained(config.model_id)
-    model = decoder.build(source.arch, mesh, split, config.dtype)
+
+    def check_fits(arch: Architecture) -> None:
+        if split == "heads":
+            memory.for_worker(Model.of(arch, mesh, split, config), config)
+
+    source = Pretrained(config.model_id, check_fits=check_fits)
+    model = decoder.build(source.arch, mesh, split, config)
     say(f"{config.model_id} on {devices.describe(mesh)}, in {model.dtype}")
-    return source, model, decoder.load(model, source.tensors())
+    return source, model
 
 
 class Results:
@@ -152,7 +158,8 @@ def score(config: Config) -> metrics.Line:
     """How likely this model finds recorded episodes, and what reward it would have earned."""
     path = Path(config.score)
     temperature = episode.recorded_temperature(path)
-    _, model, weights = load(config, "tokens")
+    source, model = open_model(config, "tokens")
+    weights = decoder.load(model, source.tensors())
 
     log = iter(progress(episode.read_log(path, model.arch.vocabulary), unit="episode"))
     tally, log_weights, earned = metrics.Tally(), [], []

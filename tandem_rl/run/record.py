@@ -1,5 +1,7 @@
 """All that a run reads when it starts and writes as it goes, behind a few calls."""
 
+import dataclasses
+import functools
 import itertools
 import json
 import time
@@ -13,7 +15,7 @@ from tandem_rl.config import Config, LearnsFrom
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.data import problems
 from tandem_rl.episode import Episode, Group
-from tandem_rl.model import lora, placement, pretrained
+from tandem_rl.model import devices, lora, memory, placement, pretrained
 from tandem_rl.model.chat import Chat
 from tandem_rl.model.pretrained import MARK, Pretrained
 from tandem_rl.model.tensor_files import TensorFiles, Tensors, checksum
@@ -52,9 +54,18 @@ class Run:
             self._evaluated, self._score = -1, None
 
     def find_model(self) -> None:
+        """Refuses one that cannot fit, before its weights are downloaded."""
+        workers = (
+            self.config.local_workers if self.has_work and (self.samples or self.held_out) else 0
+        )
+        c = dataclasses.replace(self.config, local_workers=workers)
+        budget = devices.memory(c, devices.mesh_for(c))
+        plan = functools.partial(memory.for_trainer, config=c, budget=budget)
         pinned, model_id = self.folder.pinned, self.config.model_id
         revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
-        self.source = Pretrained(model_id, revision)
+        self.source = Pretrained(model_id, revision, check_fits=plan)
+        self.plan = plan(self.source.arch)
+        say(self.plan.description)
         self.chat = self.source.chat(self.config.chat_template)
         inputs = {"dataset_sha256": self.problems and self.problems.fingerprint}
         inputs |= {"model_name": self.source.name, "revision": self.source.revision}

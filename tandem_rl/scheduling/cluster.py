@@ -23,7 +23,8 @@ from jax.experimental.multihost_utils import broadcast_one_to_all
 
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say
-from tandem_rl.model.prefix_tree import Layout, Pack, Visibility, bucket, pad
+from tandem_rl.model.placement import Sizes, bucket
+from tandem_rl.model.prefix_tree import Blocks, Layout, Pack, Paths, pad
 from tandem_rl.scheduling import signals
 
 Result = TypeVar("Result")
@@ -93,7 +94,8 @@ def everywhere(function: Callable[..., Result], *args: Any) -> Result:
 
 def follow(learner_class: type, *tuples: type) -> int:
     """What the other processes do. Returns process 0's exit status."""
-    kinds, learner = {k.__name__: k for k in (Config, Layout, Pack, Visibility, *tuples)}, None
+    kinds = {k.__name__: k for k in (Config, Sizes, Layout, Pack, Blocks, Paths, *tuples)}
+    learner = None
     while True:
         stream = io.BytesIO(_broadcast(b""))
         name, described = json.loads(stream.readline())

@@ -21,12 +21,14 @@ from tandem_rl.run import patience
 from tandem_rl.run.metrics import LONE_EPISODES
 from tandem_rl.scheduling.ledger import STRIKES, Ledger, Order, Ticket
 from tandem_rl.scheduling.server import Left, Server
-from tandem_rl.scheduling.weights import Publisher
+from tandem_rl.scheduling.weights import Publisher, Recipient
 
 MAX_ATTEMPTS = 1000  # rows in a row that count as "none will do"
 RECENT_ROWS = 100  # whose fates tell whether failures are widespread
-# The first release's worker refuses flags that it does not know.
-_NEWER_FLAGS = (
+# The workers of the first two releases refuse flags that they do not know. No worker needs the
+# trainer's local flags, so newer ones are never sent.
+_UNKNOWN_TO_BOTH = ["memory_gb", "attention"]
+_UNKNOWN_TO_FIRST = (
     "pass_reward dataset_config dataset_split eval_split prompt_template chat_template "
     "policy_loss dynamic_sampling swe_images"
 ).split()
@@ -53,7 +55,7 @@ class _Peer:
     host: str
     seat: int
     room: int
-    has: list[int] = field(default_factory=list)  # see Publisher.catch_up
+    has: Recipient = field(default_factory=Recipient)
     last_words: str = ""
 
 
@@ -161,9 +163,10 @@ class Dispatcher:
         seat = next(i for i in itertools.count() if i not in seats)
         seat = seat if hello.index is None else hello.index
         self._peers[number] = peer = _Peer(index, address, host, seat, hello.room)
-        settings = dataclasses.asdict(job.config)
-        if "source" not in about:
-            settings = {name: settings[name] for name in settings if name not in _NEWER_FLAGS}
+        unsent = _UNKNOWN_TO_BOTH if "source" in about else _UNKNOWN_TO_BOTH + _UNKNOWN_TO_FIRST
+        settings = {
+            name: x for name, x in dataclasses.asdict(job.config).items() if name not in unsent
+        }
         welcome = comms.Welcome(index, settings, job.model, job.chat, job.dtype, seat, job.began)
         self._server.send(number, [welcome])
         self._server.send(number, self._publisher.catch_up(peer.has))
@@ -234,6 +237,10 @@ class Dispatcher:
                 raise ValueError("a prompt is over --max_prompt_length")
             if len(e.tokens) - e.prompt_length > c.max_response_length:
                 raise ValueError("a reply is over --max_response_length")
+            if not all(sent.version <= used <= self._ledger.version for _, used in e.versions):
+                raise ValueError(
+                    "an episode's versions must be published, and none below its group's"
+                )
         return episodes
 
     # Faults

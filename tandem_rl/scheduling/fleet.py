@@ -12,6 +12,7 @@ import comms
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.episode import Group
+from tandem_rl.model.memory import Plan
 from tandem_rl.run.record import Run
 from tandem_rl.scheduling.dispatch import Dispatcher, Job
 from tandem_rl.scheduling.local_workers import LocalWorker
@@ -30,9 +31,9 @@ class Fleet:
         self.address, self.stopping = self._server.address, False
         self._local: list[LocalWorker] = []
 
-    def start_local_workers(self) -> None:
-        for index in range(self._config.local_workers):
-            self._local.append(LocalWorker(self._config, self.address, index))
+    def start_local_workers(self, plan: Plan) -> None:
+        for index in range(plan.workers):
+            self._local.append(LocalWorker(self._config, self.address, index, plan.worker))
 
     def accept(self, run: Run, dtype: str, frozen: comms.Arrays) -> None:
         chat, began = dataclasses.asdict(run.chat), run.folder.began

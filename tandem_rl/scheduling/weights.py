@@ -1,15 +1,18 @@
 """Which weights each worker is sent: the changes if it has the version before, or else all.
 
-Publishing only records a version. Everything slow happens on the workers' writing threads, a
-tensor at a time, while the trainer goes on and the tensor before is on the wire.
+Publishing only records a version. Its changes are worked out on all the host's cores when the
+first worker needs them, while the trainer goes on and earlier tensors are on the wire.
 """
 
+import os
 import threading
 import time
-import zlib
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from comms import Arrays, Tensor, Weights
 
@@ -28,22 +31,32 @@ def difference(name: str, old: np.ndarray, new: np.ndarray) -> Tensor:
         changed[::255] = True  # so that every gap fits in a byte
         if len(at := np.flatnonzero(changed)) < break_even * new.size:
             arrays = {"gaps": np.diff(at, prepend=0).astype(np.uint8), "values": np.ravel(new)[at]}
-            return Tensor(name, arrays, zlib.crc32(after.data))
+            return Tensor(name, arrays, crc32(after.data))
     return whole(name, new)
 
 
 class _Version:
     def __init__(self, number: int, tensors: Arrays, before: Arrays) -> None:
         self.number, self.tensors, self._before = number, tensors, dict(before)
-        self._changes: dict[str, Tensor] = {}
+        self._changes: dict[str, Future[Tensor]] = {}
         self._lock = threading.Lock()
 
     def change(self, name: str) -> Tensor:
-        """Worked out once, by the first thread that needs it."""
+        """Each is worked out once, however many workers need it."""
         with self._lock:
-            if name not in self._changes:
-                self._changes[name] = difference(name, self._before.pop(name), self.tensors[name])
-            return self._changes[name]
+            if not self._changes:
+                cores = ThreadPoolExecutor(os.cpu_count())  # NumPy lets go of Python's lock
+                for each, new in self.tensors.items():
+                    self._changes[each] = cores.submit(
+                        difference, each, self._before.pop(each), new
+                    )
+                cores.shutdown(wait=False)
+        return self._changes[name].result()
+
+
+@dataclass
+class Recipient:
+    version: int | None = None  # that this worker was last sent
 
 
 class Publisher:
@@ -64,17 +77,14 @@ class Publisher:
             self._bytes, self._seconds = 0, 0.0
         return sent
 
-    def catch_up(self, has: list[int]) -> Iterator[Tensor | Weights]:
-        """What a worker lacks, decided when its turn comes, so that a slow one skips versions.
-
-        `has` holds the version that this worker was last sent, if any, and is kept up to date.
-        """
+    def catch_up(self, worker: Recipient) -> Iterator[Tensor | Weights]:
+        """What a worker lacks, decided when its turn comes, so that a slow one skips versions."""
         latest = self._latest
-        if latest.number < 0 or has == [latest.number]:
+        if latest.number < 0 or worker.version == latest.number:
             return
-        tensors = latest.tensors if has else self._frozen | latest.tensors
-        is_next = has == [latest.number - 1]
-        has[:] = [latest.number]
+        tensors = self._frozen | latest.tensors if worker.version is None else latest.tensors
+        is_next = worker.version == latest.number - 1
+        worker.version = latest.number
         for name, tensor in tensors.items():
             started = time.monotonic()
             yield (message := latest.change(name) if is_next else whole(name, tensor))

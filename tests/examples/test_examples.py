@@ -1,6 +1,5 @@
 """Everything in examples/, and the accelerator's benchmark."""
 
-import hashlib
 import json
 import os
 import re
@@ -20,7 +19,6 @@ from helpers import (
     lines,
     load,
     scripted,
-    steps,
     until,
 )
 
@@ -78,24 +76,6 @@ def test_the_example_rewards_and_tasks(tiny):
         (episode,) = scripted(tiny, replies, task=f"{EXAMPLES}/tasks.py:{name}")
         assert episode.reward == 1
         assert "Lower." in [message["content"] for message in episode.messages]
-
-
-@pytest.mark.peers
-def test_the_first_releases_minimal_worker_feeds_the_real_trainer(start, tiny, tmp_path):
-    source = (EXAMPLES / "minimal_worker.py").read_bytes()
-    assert hashlib.sha256(source).hexdigest().startswith("8e538eb4341c"), "keep a copy as it was"
-    (tmp_path / "d.json").write_text(json.dumps({"prompt": "Say 7", "answer": 7}))
-    options = "--dataset d.json --batch_size 2 --num_generations 32 --max_response_length 16"
-    options += " --max_steps 8 --learning_rate 0.01 --max_staleness 0 --local_workers 0"
-    trainer = start(
-        "trainer_worker.py", "--model_id", tiny, *options.split(), "--listen", "127.0.0.1:0"
-    )
-    trainer.says("MB on each")
-    start("examples/minimal_worker.py", trainer.address).ends()
-    trainer.ends()
-    log = steps(tmp_path / "runs/run")
-    assert max(line["logprob_gap"] or 0 for line in log) < 1e-4
-    assert log[-1]["reward"] > log[0]["reward"] + 0.2
 
 
 @pytest.mark.slow

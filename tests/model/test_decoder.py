@@ -11,9 +11,10 @@ from helpers import WINDOWED, lines_run, load, make_episode, slow_logprobs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tandem_rl.model import attention, decoder, devices, families, placement, prefix_tree
+from tandem_rl.config import Config
+from tandem_rl.model import decoder, devices, families, placement, prefix_tree
 
-MODEL = decoder.build(families.read(synthetic.SHAPES["tiny"]), devices.first(), "tokens")
+MODEL = decoder.build(families.read(synthetic.SHAPES["tiny"]), devices.first(), "tokens", Config())
 
 
 def sized(model, **sizes):
@@ -66,8 +67,8 @@ def test_on_an_accelerator_every_key_length_is_a_multiple_of_128():
     )
 
 
-def deal(groups, budget, most=None):
-    packer = prefix_tree.Packer(budget, most)
+def deal(groups, budget, most=None, longest=9999):
+    packer = prefix_tree.Packer(sized(MODEL, pack_tokens=budget, longest_pack=longest), most)
     for group in groups:
         packer.add(group, group)
     return list(map(len, packer.take_all()))
@@ -76,6 +77,7 @@ def deal(groups, budget, most=None):
 def test_a_long_prompt_is_shared_even_beyond_the_budget():
     group = [np.int32([1] * 500 + [i] * 10) for i in range(2, 10)]
     assert (deal([group], 100), deal([group], 100, most=3)) == ([8], [3, 3, 2])
+    assert deal([group], 100, longest=540) == [4, 4]  # but not beyond the memory
     assert deal([[np.int32([i] * 40)] for i in range(9)], 130) == [3, 3, 3]
 
 
@@ -84,31 +86,14 @@ def test_packing_many_tiny_groups_is_linear():
     assert many < 4.4 * few
 
 
-@pytest.fixture
-def pretend_cudnn(monkeypatch):
-    """The GPU's layouts and calls, with XLA's attention in the place of cuDNN's."""
-    real = jax.nn.dot_product_attention
-
-    def stand_in(*args, implementation, **options):
-        assert implementation == "cudnn"
-        return real(*args, **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-
-
-class OnGpu(placement.Model):
-    on_cpu = False
-
-
-@pytest.mark.parametrize("path", ["usual", "in pieces", "gpu", "window"])
-def test_logprobs_and_gradients_match_the_textbook(tmp_path, path, pretend_cudnn):
+@pytest.mark.parametrize("path", ["usual", "in pieces", "window", "fused", "fused, recomputed"])
+def test_logprobs_and_gradients_match_the_textbook(tmp_path, path):
     family = {"model_type": "qwen2", "tie_word_embeddings": False} if path == "in pieces" else {}
-    family |= WINDOWED if path in ("window", "gpu") else {}
+    family |= WINDOWED if path in ("window", "fused") else {}
     source, model, weights = load(synthetic.write(tmp_path, **family), "tokens")
-    if path == "in pieces":  # as long episodes are
+    model = dataclasses.replace(model, fused="fused" in path)
+    if path in ("in pieces", "fused, recomputed"):  # as long episodes are
         model = sized(model, pack_tokens=64, longest_kept=64, scores=1, logits=64 * 264)
-    if path == "gpu":
-        model = OnGpu(**vars(model) | {"sizes": placement.ACCELERATOR, "cudnn": True})
     ids = np.random.default_rng(0).integers(0, 264, (4, 70)).tolist()
     episodes = [
         make_episode(ids[0], ids[1][:30], ids[2][:9], ids[3][:31]),
@@ -130,9 +115,18 @@ def test_logprobs_and_gradients_match_the_textbook(tmp_path, path, pretend_cudnn
         np.testing.assert_allclose(found, gradient[name], atol=tolerance)
 
 
-@pytest.mark.parametrize("split", ["tokens", "heads"])
-def test_the_start_up_check_accepts_a_right_kernel_and_no_other(split, pretend_cudnn, monkeypatch):
-    model = OnGpu(**vars(MODEL) | {"sizes": placement.ACCELERATOR, "split": split})
-    assert attention.cudnn_agrees(model)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda q, k, v, **_: q * v.sum() * jnp.nan)
-    assert not attention.cudnn_agrees(dataclasses.replace(model, lora_scale=1))  # compiled anew
+def test_in_bfloat16_the_gradient_of_near_certain_tokens_is_near_float32s(tmp_path):
+    folder = synthetic.write(tmp_path)
+    episode = make_episode([7], [7] * 40)  # with tied embeddings, a token predicts itself
+    gradients = []
+    for dtype in ("float32", "bfloat16"):
+        _, model, weights = load(folder, "tokens", dtype=dtype)
+        table = jnp.asarray(weights[families.EMBEDDING], "bfloat16")
+        weights[families.EMBEDDING] = table.at[7].set(0).at[7, 0].set(4.5).astype(dtype)
+        pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+        total = lambda w: decoder.token_logprobs(model, w, pack, 1.0)[:40].sum()  # noqa: B023, E731
+        logp, gradient = jax.value_and_grad(total)(weights)
+        gradients.append(np.concatenate([np.float32(g).ravel() for g in gradient.values()]))
+        assert -40e-3 < logp < 0
+    exact, rounded = gradients
+    assert np.linalg.norm(rounded - exact) < 0.15 * np.linalg.norm(exact)

@@ -4,10 +4,23 @@ import json
 import re
 from importlib.resources import files
 
+import jax
 import numpy as np
 import pytest
 import synthetic
-from helpers import PLUGINS, SMOL, lines, load, make_episode, slow_logprobs, steps
+from helpers import (
+    PLUGINS,
+    SMOL,
+    lines,
+    load,
+    make_episode,
+    make_player,
+    play,
+    slow_logprobs,
+    steps,
+    swap_after_one_round,
+    ticket,
+)
 from safetensors.numpy import load_file, save_file
 
 from tandem_rl import user_code
@@ -143,6 +156,62 @@ def test_tokens_and_templates_beside_the_tokenizer_count_and_are_exported(run_he
             )
             assert 258 in expected["input_ids"] == chat.prompt(ASKED, given)
     assert Reference.from_pretrained(each).generation_config.eos_token_id == [0, 257]
+
+
+@pytest.mark.parametrize("attention", ["plain", "fused"])
+def test_weights_that_change_in_mid_episode_equal_a_swap_under_a_kept_cache(
+    tmp_path, monkeypatch, attention
+):
+    ends = {"eos_token_id": list(range(12))}
+    folders = [synthetic.write(tmp_path / str(seed), seed=seed, **ends) for seed in (0, 1)]
+    settings = {"task": f"{PLUGINS}:Chatty", "max_response_length": 300, "attention": attention}
+    player, old = make_player(folders[0], **settings)
+    swap_after_one_round(monkeypatch, player.sampler, load(folders[1])[2])
+    (group,) = play(player, old, ticket(episodes=4))
+    references = [Reference.from_pretrained(folder) for folder in folders]
+    for episode in group:
+        (_, first), (change, second) = episode.versions
+        assert (first, second) == (0, 1)
+        # A version reads every token that no earlier one did, up to the last that it predicts from.
+        cut = np.flatnonzero(episode.mask[:change])[-1]
+        ids, cache = torch.tensor(episode.tokens[None]).long(), transformers.DynamicCache()
+        with torch.no_grad():
+            parts = zip(references, (ids[:, :cut], ids[:, cut:]), strict=True)
+            logits = torch.cat([model(x, past_key_values=cache).logits[0] for model, x in parts])
+        at = np.flatnonzero(episode.mask)
+        expected = logits.log_softmax(-1).numpy()[at - 1, episode.tokens[at]]
+        np.testing.assert_allclose(episode.logprobs[at], expected, atol=1e-4)
+
+
+def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_tokens():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    ids = tokenizer.encode("The quick brown fox jumps over the lazy dog. " * 10)
+    episode = make_episode(ids[:70], ids[70:])
+    reference = Reference.from_pretrained(SMOL, dtype=torch.float32)
+
+    def torch_gradient(autocast):
+        reference.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            logits = reference(torch.tensor([ids])).logits[0, 69:-1]
+        logp = logits.float().log_softmax(-1)[range(len(logits)), ids[70:]]
+        logp.sum().backward()
+        assert logp.median() > -0.02
+        return {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
+
+    def error(gradient):
+        squares = [
+            [np.sum((np.float32(gradient[n]) - g) ** 2), np.sum(g**2)] for n, g in exact.items()
+        ]
+        return np.divide(*np.sum(squares, axis=0)) ** 0.5
+
+    exact, autocast = torch_gradient(False), torch_gradient(True)
+    _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
+    pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+    ours = jax.grad(lambda w: decoder.token_logprobs(model, w, pack, 1.0)[: episode.sampled].sum())(
+        weights
+    )
+    print(f"ours {error(ours):.3f}, autocast {error(autocast):.3f}")
+    assert error(ours) < 1.5 * error(autocast)
 
 
 def test_smollm2_matches():

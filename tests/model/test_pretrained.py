@@ -98,7 +98,7 @@ def test_a_checkpoint_and_an_adapter_are_models_from_anywhere(
 
 
 def test_the_first_releases_checkpoint_is_a_model():
-    run = ROOT / "tests/fixtures/release/run"
+    run = ROOT / "tests/fixtures/release/1bf5ad0/run"
     np.testing.assert_equal(weights(run / "checkpoints/step-000000002"), weights(run / "model"))
 
 

@@ -1,6 +1,8 @@
 """The sampler, against the textbook decoder."""
 
+import asyncio
 import json
+import weakref
 
 import jax
 import numpy as np
@@ -15,6 +17,7 @@ from helpers import (
     make_player,
     play,
     slow_logits,
+    swap_after_one_round,
     ticket,
 )
 
@@ -25,11 +28,18 @@ def tokens_of(groups):
     return [episode.tokens.tolist() for group in groups for episode in group]
 
 
-@pytest.mark.parametrize("kind", [{"head_dim": 4}, {}, WINDOWED])
-def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(
+    "kind, attention",
+    [({"head_dim": 4}, "auto"), ({}, "auto"), (WINDOWED, "auto"), (WINDOWED, "fused")],
+)
+def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(
+    tmp_path, monkeypatch, kind, attention
+):
     monkeypatch.setattr(sampler, "TINY_CACHE_BYTES", 0)
     folder = synthetic.write(tmp_path, eos_token_id=[END, 1], **kind)
-    player, weights = make_player(folder, max_response_length=150, decode_slots=5)
+    player, weights = make_player(
+        folder, max_response_length=150, decode_slots=5, attention=attention
+    )
     orders = [ticket(n, 4, 0.9, prompt="ab"[n % 2] * (9 + n)) for n in range(3)]
     groups = play(player, weights, *orders)
     assert {e.status for group in groups for e in group} == {"finished", "truncated"}
@@ -45,19 +55,41 @@ def test_entropy_is_that_of_each_distribution_drawn_from(tiny):
     assert episode.entropy == pytest.approx(float(-(p * np.log(p)).sum()), rel=1e-4)
 
 
-def test_two_versions_in_flight_share_no_cache(tiny):
-    player, old = make_player(tiny, max_response_length=5)
-    versions = [old, {name: weight * 1.1 for name, weight in old.items()}]
+def test_what_begins_after_a_change_of_weights_gets_no_row_from_before_it(tiny, monkeypatch):
+    monkeypatch.setattr(sampler, "GATHER_SECS", 5)  # so that both prompts are read in one round
+    player, old = make_player(tiny)
+    new = {name: weight * 1.1 for name, weight in old.items()}
     engine, prompt = player.sampler, np.arange(20)
-    engine.reply(lender := engine.open(old, [0], 1), prompt, 5).result(60)
-    assert lender.cached > 20
-    sequences = [engine.open(weights, [1], 1) for weights in versions]
-    for weights, future in zip(
-        versions, [engine.reply(s, prompt, 5) for s in sequences], strict=True
-    ):
-        tokens, logprobs, _ = future.result(60)
-        z = slow_logits(engine.model.arch, jax.device_get(weights), [*prompt, *tokens])[19:-1]
-        np.testing.assert_allclose(logprobs, jax.nn.log_softmax(z)[np.arange(5), tokens], atol=1e-4)
+    engine.load(old, 0)
+    first = engine.reply(sibling := engine.open([0], 1), prompt, 5).result(60)
+    engine.load(new, 1)
+    late = engine.open([1], 1)
+    second_turn = engine.reply(sibling, [*prompt, *first.tokens, 1], 5)
+    tokens, logprobs, _, versions = engine.reply(late, prompt, 5).result(60)
+    assert (first.versions, second_turn.result(60).versions, versions) == (
+        [0] * 5,
+        [1] * 5,
+        [1] * 5,
+    )
+    z = slow_logits(engine.model.arch, jax.device_get(new), [*prompt, *tokens])[19:-1]
+    np.testing.assert_allclose(logprobs, jax.nn.log_softmax(z)[np.arange(5), tokens], atol=1e-4)
+
+
+def test_a_reply_goes_on_with_new_weights_and_the_old_ones_are_freed(tiny, monkeypatch, prefilled):
+    player, weights = make_player(tiny, max_response_length=40)
+    old = {name: weight + 0 for name, weight in weights.items()}
+    watched = weakref.ref(old["model.norm.weight"])
+    swap_after_one_round(monkeypatch, player.sampler, weights)
+    player.sampler.load(old, 0)
+    del old
+    (episode,) = asyncio.run(player.play_group(ticket()))
+    start = episode.prompt_length
+    assert episode.versions == [
+        [start, 0],
+        [start + 1 + player.sampler.model.sizes.tokens_a_read, 1],
+    ]
+    assert prefilled == [start]  # the cache was kept
+    assert watched() is None
 
 
 @pytest.fixture
@@ -108,9 +140,8 @@ def test_samples_depend_on_the_ticket_and_not_on_the_batch_or_the_memory(tiny, p
 
 
 def test_an_episode_that_can_never_fit_names_the_flag(tiny):
-    player, weights = make_player(tiny, max_response_length=1000)
-    player.sampler.capacity = 512
-    assert "Lower --max_response_length" in play(player, weights, ticket())[0]
+    with pytest.raises(ValueError, match=r"(?s)a worker needs.*--max_response_length \d+"):
+        make_player(tiny, max_response_length=2**24, memory_gb=1)
 
 
 def test_an_error_on_the_device_reaches_everyone_who_asks(tiny, monkeypatch):

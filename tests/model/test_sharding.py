@@ -1,9 +1,12 @@
 """Several devices and several trainer processes give the single-device result."""
 
+import dataclasses
 import functools
 import json
+import os
 import re
 import signal
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -131,12 +134,30 @@ def test_a_sharded_worker_records_the_same_episodes_as_one_device(start, tmp_pat
         np.testing.assert_allclose(episode["logprobs"], expected["logprobs"], atol=1e-4)
 
 
-def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(tiny):
-    class OnTpu(placement.Model):
-        on_cpu = False
+SHARDED_PATHS = """
+import jax, numpy as np, synthetic
+from helpers import WINDOWED
+from tandem_rl.config import Config
+from tandem_rl.model import attention, devices, families
+from tandem_rl.model.placement import Model
 
+config = Config(attention="fused")
+for heads, kv_heads in (8, 4), (6, 2):  # the devices divide them, or neither
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    arch = families.read(synthetic.SHAPES["tiny"] | WINDOWED | sizes | {"num_hidden_layers": 1})
+    model = Model.of(arch, devices.mesh_for(config), "tokens", config)
+    assert model.token_shares == 4 and not attention.why_fused_fails(model, tolerance=1e-4)
+"""
+
+
+def test_causal_attention_over_sharded_tokens_equals_the_plain_formula(start, tmp_path):
+    (tmp_path / "check.py").write_text(SHARDED_PATHS)
+    start(tmp_path / "check.py", devices=4, env={"PYTHONPATH": os.pathsep.join(sys.path)}).ends()
+
+
+def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(tiny):
     _, model, weights = load(tiny, dtype="bfloat16")
-    model = OnTpu(**vars(model) | {"sizes": placement.ACCELERATOR})
+    model = dataclasses.replace(model, platform="tpu", sizes=placement.ACCELERATOR)
     pack = prefix_tree.pack(model, [np.arange(9, dtype=np.int32)], [np.arange(9) > 3])
     ones, slots = np.ones(len(pack.predictions), np.float32), jnp.ones(32, jnp.int32)
 

@@ -104,6 +104,8 @@ def test_deltas_go_to_current_workers_and_full_copies_to_new_ones(serve):
     [
         (group(count=1), "needs 2 episodes"),
         (group(version=1), "version"),
+        (group(versions=[[2, 1]]), "versions must be published"),
+        (group(versions=[[3, 0]]), "versions must be"),
         (group(tokens=np.int32([1, 2, 10])), "vocabulary"),
         (group(tokens=np.int32([1, 2, -1])), "vocabulary"),
         (group(tokens=np.float32([1, 2, 3])), "int32"),

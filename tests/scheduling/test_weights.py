@@ -32,7 +32,11 @@ def test_a_delta_on_the_wrong_base_is_caught():
 
 
 def test_publishing_computes_nothing_and_each_delta_is_computed_once(monkeypatch):
-    publisher, computed, versions = weights.Publisher({}), [], [[0], [0]]
+    publisher, computed, versions = (
+        weights.Publisher({}),
+        [],
+        [weights.Recipient(0) for _ in range(2)],
+    )
     monkeypatch.setattr(
         weights, "difference", lambda name, *x: computed.append(name) or weights.whole(name, x[1])
     )
@@ -41,4 +45,4 @@ def test_publishing_computes_nothing_and_each_delta_is_computed_once(monkeypatch
     sending = [publisher.catch_up(has) for has in versions]
     assert not computed
     assert [len(list(messages)) for messages in sending] == [2, 2]
-    assert (computed, versions) == (["w"], [[1], [1]])
+    assert (computed, versions) == (["w"], [weights.Recipient(1)] * 2)

@@ -1,0 +1,296 @@
+"""The memory plan: what a trainer and its local workers need, and how they share a device.
+
+It is arithmetic on the model's config, so it is made before any weights are downloaded. Each side
+first gets the least with which it can take the longest episode that the flags allow. What is left
+goes to larger micro-batches that recompute less, and to the cache. All sizes are bytes on one
+device. benchmarks/memory.py holds the formulas against XLA's own analysis of the programs.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh
+
+from tandem_rl.config import Config
+from tandem_rl.console import UserError
+from tandem_rl.model import cache, devices, lora
+from tandem_rl.model.families import Architecture
+from tandem_rl.model.placement import AXIS, Model, Sizes, bucket
+from tandem_rl.model.prefix_tree import PATH_COPIES
+
+PROCESS_BYTES = 0.6e9  # on a CPU, Python and the compiled programs take from the same memory
+SLACK = 1.02  # for small arrays that the formulas leave out
+_LIMITS = "max_prompt_length", "max_response_length"
+
+
+# What things take
+
+
+def _numbers(model: Model, shapes: dict[str, tuple[int, ...]]) -> int:
+    return sum(math.prod(model.weight_sharding(n, x).shard_shape(x)) for n, x in shapes.items())
+
+
+def _parameters(model: Model, config: Config) -> tuple[int, int]:
+    """How many are trained, and how many frozen."""
+    base = _numbers(model, model.arch.shapes())
+    if config.lora_rank:
+        return _numbers(model, lora.shapes(model.arch, config.lora_rank)), base
+    return base, 0
+
+
+def _size(model: Model) -> int:
+    return np.dtype(model.dtype).itemsize
+
+
+def _longest_episode(config: Config) -> int:
+    return config.max_prompt_length + config.max_response_length
+
+
+def _attention(model: Model, config: Config, tokens: int) -> float:
+    """One layer's working memory, forward and backward, in a pass of so many tokens a device."""
+    arch, everywhere = model.arch, tokens * model.token_shares
+    q_width = arch.heads * arch.head_dim
+    kv_width = arch.kv_heads * arch.head_dim
+    # A block that spans two episodes sees the end of one and the start of the next.
+    keys = min(
+        bucket(_longest_episode(config) + model.sizes.block, model.sizes.block, 4), everywhere
+    )
+    scores = min(
+        tokens * keys * arch.heads, max(model.scores_at_once, model.sizes.block * keys * arch.heads)
+    )
+    gathered = scores // (model.sizes.block * arch.heads) * kv_width
+    by_blocks = _size(model) * (4 * gathered + 6 * everywhere * kv_width + 3 * tokens * q_width)
+    by_blocks += _size(model) * scores // arch.heads if model.cudnn else 12 * scores
+    if not model.takes_paths:
+        return by_blocks
+    rows = PATH_COPIES * tokens
+    copies, group = model.heads_to_trade
+    by_paths = rows * kv_width * (group * (4 * _size(model) + 4) + copies * 4 * _size(model))
+    by_paths += 0 if model.cudnn else 12 * rows * keys * arch.heads
+    return max(by_blocks, by_paths)
+
+
+def trainer_state(model: Model, config: Config) -> float:
+    trained, frozen = _parameters(model, config)
+    # The policy is a copy if it is rounded. On a CPU the version before it is kept for deltas.
+    copies = [model.dtype != "float32", model.on_cpu, config.groups_per_update < config.batch_size]
+    reference = frozen or (trained if config.beta else 0)
+    # The master weights, AdamW's two moments and the summed gradient are float32.
+    return 16 * trained + _size(model) * (sum(copies) * trained + reference)
+
+
+def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> float:
+    """The gradient of one micro-batch, of so many tokens a device."""
+    arch, size = model.arch, _size(model)
+    q_width = arch.heads * arch.head_dim
+    qkv_width = q_width + 2 * arch.kv_heads * arch.head_dim
+    # For the backward pass a layer keeps its input, attention's inputs and output, and the outputs
+    # of those matmuls that a norm or the gate goes on from. LoRA has two of each such output.
+    outputs = 2 * arch.mlp_width + arch.width * (2 if arch.gemma else 1)
+    outputs += qkv_width if arch.qk_norm else 0
+    layer = arch.width + qkv_width + q_width + outputs * (2 if config.lora_rank else 1)
+    kept = size * tokens * (arch.layers * arch.width + layer if recompute else arch.layers * layer)
+    logits = 4 * min(tokens, model.predictions_at_once) * arch.vocabulary
+    kept += logits
+
+    # The peak comes in the head, in a layer, or when the embedding's gradient joins the head's.
+    table = size * arch.vocabulary * arch.width
+    table_gradient = 0 if config.lora_rank else table
+    gradient = size * _parameters(model, config)[0]
+    in_head = logits + table_gradient
+    layer_weights = size * arch.width * (qkv_width + q_width + 3 * arch.mlp_width)
+    in_mlp = size * tokens * (3 * arch.mlp_width + 3 * arch.width) + layer_weights
+    in_layer = gradient + max(in_mlp, _attention(model, config, tokens))
+    in_embedding = gradient + 2 * table_gradient / model.token_shares
+    if model.token_shares > 1:  # the head is gathered, and every device adds to every embedding
+        kept += table
+        in_embedding += size * tokens * model.token_shares * arch.width
+    return kept + max(in_head, in_layer, in_embedding)
+
+
+def worker_weights(model: Model, config: Config) -> float:
+    """One version, and a second while it loads."""
+    trained, frozen = _parameters(model, config)
+    if config.evaluate:
+        return _size(model) * _numbers(model, model.arch.shapes())
+    return _size(model) * (2 * trained + frozen)
+
+
+def _prefill_tokens(model: Model, config: Config) -> int:
+    """An episode that has lost its slot is read in again whole."""
+    return max(bucket(_longest_episode(config), model.sizes.unit), model.sizes.pack_tokens)
+
+
+def worker_pass(model: Model, config: Config) -> float:
+    arch, tokens = model.arch, _prefill_tokens(model, config)
+    shares = model.mesh.size if model.head_axis else 1
+    in_mlp = _size(model) * tokens * (3 * arch.mlp_width / model.mesh.size + 3 * arch.width)
+    logits = 16 * bucket(config.decode_slots, model.sizes.slot_unit) * arch.vocabulary
+    return max(in_mlp + _attention(model, config, tokens) / 2 / shares, logits)
+
+
+def cached_token(model: Model) -> float:
+    """While the cache changes shape, one layer of it exists twice."""
+    scores = 0 if model.cudnn else 8 * model.arch.heads
+    return cache.row_bytes(model) * (1 + 1 / model.arch.layers) + scores
+
+
+def _total(model: Model, *parts: float) -> float:
+    return SLACK * sum(parts) + (PROCESS_BYTES if model.on_cpu else 0)
+
+
+def trainer_bytes(model: Model, config: Config, tokens: int, recompute: bool) -> float:
+    return _total(
+        model, trainer_state(model, config), trainer_pass(model, config, tokens, recompute)
+    )
+
+
+def worker_bytes(model: Model, config: Config, cached: int) -> float:
+    fixed = worker_weights(model, config) + worker_pass(model, config)
+    return _total(model, fixed, cached * cached_token(model))
+
+
+def _shortest_pass(model: Model, config: Config) -> int:
+    """The fewest tokens a device with which the longest episode is one micro-batch."""
+    return bucket(math.ceil(_longest_episode(config) / model.token_shares), model.sizes.unit)
+
+
+def _slot(model: Model, config: Config) -> int:
+    return bucket(_longest_episode(config), model.sizes.length_unit, 4)
+
+
+def _least_for_trainer(model: Model, config: Config) -> float:
+    return trainer_bytes(model, config, _shortest_pass(model, config), recompute=True)
+
+
+def _least_for_worker(model: Model, config: Config) -> float:
+    return worker_bytes(model, config, _slot(model, config))
+
+
+# Plans
+
+
+class Plan(NamedTuple):
+    sizes: Sizes  # the trainer's
+    trainer: float  # the most that it takes
+    workers: int  # local ones
+    worker: float  # what each of those is offered, if it shares the trainer's memory
+    description: str
+
+
+def for_worker(model: Model, config: Config, budget: float = 0) -> tuple[Model, int]:
+    """The model with passes that fit, and how many tokens the cache may hold."""
+    budget = budget or devices.memory(config, model.mesh)
+    if _least_for_worker(model, config) > budget:
+        raise _refusal("a worker", _least_for_worker, model, config, budget)
+    spare = (budget - worker_bytes(model, config, 0)) / SLACK
+    sizes = model.sizes._replace(longest_pack=_prefill_tokens(model, config))
+    return dataclasses.replace(model, sizes=sizes), round(spare / cached_token(model))
+
+
+def for_trainer(arch: Architecture, config: Config, budget: float) -> Plan:
+    mesh = devices.mesh_for(config)
+    model = Model.of(arch, mesh, "tokens", config)
+    worker = Model.of(arch, Mesh(mesh.local_devices[:1], (AXIS,)), "heads", config)
+    sharing = sum(devices.shares_with_trainer(config, i) for i in range(config.local_workers))
+    return divide(model, worker, config, budget, sharing if model.on_cpu else min(sharing, 1))
+
+
+def divide(model: Model, worker: Model, config: Config, budget: float, guests: int) -> Plan:
+    """`guests` of the local workers take from the trainer's `budget`. Others have their own."""
+
+    def needs(model: Model, config: Config) -> float:
+        one_worker = _least_for_worker(worker, config) if config.local_workers else 0
+        return max(_least_for_trainer(model, config) + guests * one_worker, one_worker)
+
+    if (spare := budget - needs(model, config)) < 0:
+        who = "the trainer with its local workers" if config.local_workers else "the trainer"
+        raise _refusal(who, needs, model, config, budget)
+
+    # The workers have first call on half of what is spare, and then get what the trainer leaves.
+    least = _least_for_worker(worker, config)
+    most = worker_bytes(worker, config, config.decode_slots * _slot(worker, config))
+    offered = budget - guests * least - min(guests * (most - least), spare / 2)
+    sizes, taken = _micro_batches(model, config, offered)
+    share = (budget - taken) / guests if guests else budget
+
+    state = _gb(trainer_state(model, config))
+    lines = [
+        f"memory: {_gb(budget)} a device, for episodes of {_longest_episode(config):,} tokens",
+        f"  trainer: {_gb(taken)}, of which weights and optimizer {state}; "
+        f"micro-batches of {sizes.pack_tokens * model.token_shares:,} tokens",
+    ]
+    if sizes.longest_kept < sizes.longest_pack:
+        lines[-1] += f", recomputed above {sizes.longest_kept * model.token_shares:,}"
+    if config.local_workers:
+        weights = _gb(worker_weights(worker, config))
+        cached = for_worker(worker, config, share)[1]
+        lines.append(f"  local worker: {_gb(share)}, of which weights {weights}")
+        lines[-1] += f"; a cache of up to {cached:,} tokens"
+    return Plan(sizes, taken, config.local_workers, share, "\n".join(lines))
+
+
+def _micro_batches(model: Model, config: Config, budget: float) -> tuple[Sizes, float]:
+    """The largest that are of use and fit, and the bytes that the trainer then takes."""
+    usual, shortest = model.sizes, _shortest_pass(model, config)
+    useful = max(usual.pack_tokens, 2 * shortest)
+    passes = sorted({bucket(n, usual.unit) for n in range(usual.unit, useful + 1, usual.unit)})
+    kept, recomputed = (
+        {n: trainer_bytes(model, config, n, recompute) for n in passes}
+        for recompute in (False, True)
+    )
+    longest = max(n for n in passes if n <= shortest or recomputed[n] <= budget)
+    longest_kept = max(
+        (n for n in passes if n <= usual.longest_kept and kept[n] <= budget), default=0
+    )
+    # A smaller micro-batch beats recomputing, until it is too small to keep the device busy.
+    pack_tokens = min(
+        usual.pack_tokens, longest_kept if longest_kept >= 2 * usual.unit else longest
+    )
+    sizes = usual._replace(pack_tokens=pack_tokens, longest_kept=longest_kept, longest_pack=longest)
+    return sizes, max(kept.get(longest_kept, 0), recomputed[longest])
+
+
+# Refusing
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:.1f} GB"
+
+
+def _remedies(model: Model, config: Config) -> Iterator[list[dict[str, int]]]:
+    """Each remedy is a list of changes to the flags, from the mildest up."""
+    halved = [
+        {name: max(getattr(config, name) >> n, min(getattr(config, name), 64)) for name in _LIMITS}
+        for n in range(1, 20)
+    ]
+    yield [{}]
+    yield halved
+    yield [{"mesh_fsdp": model.mesh.size << n} for n in range(1, 11)]
+    if not config.lora_rank and not config.evaluate:
+        yield [{"lora_rank": 16} | change for change in ({}, *halved)]
+
+
+def _refusal(
+    who: str, needs: Callable[[Model, Config], float], model: Model, config: Config, budget: float
+) -> UserError:
+    """Advice is tried against the same formulas, so it is known to fit."""
+
+    def fits(change: dict[str, Any]) -> bool:
+        mesh: Any = AbstractMesh((change.get("mesh_fsdp", model.mesh.size),), (AXIS,))
+        changed = dataclasses.replace(config, **change)
+        return needs(dataclasses.replace(model, mesh=mesh), changed) <= budget
+
+    advice = []
+    for changes in _remedies(model, config):
+        without_workers = [change | {"local_workers": 0} for change in changes]
+        if change := next(filter(fits, changes + without_workers), None):
+            advice.append(" ".join(f"--{name} {value}" for name, value in change.items()))
+    message = f"{who} needs {_gb(needs(model, config))} on each device, which has {_gb(budget)}"
+    if not advice:
+        return UserError(f"{message}. Choose a smaller --model_id")
+    notes = "--mesh_fsdp counts devices, and with --local_workers 0 workers run on other ones"
+    return UserError("\n  ".join([f"{message}. Any of these would fit ({notes}):", *advice]))
