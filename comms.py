@@ -71,6 +71,7 @@ class Welcome(Named):
     dtype: str
     seat: int | None = None  # numbers the workers of one host, so that each has its own device
     began: str | None = None  # when the run did, for chat templates that tell the date
+    understands: list | None = None  # what an older trainer would misread: "branches"
 
 
 class Tensor(Named):
@@ -105,6 +106,7 @@ class Group(Named):
     episodes: list  # none, if the prompt is too long
     arrays: dict  # the episodes' tokens, mask and logprobs, end to end
     idle_seconds: float | int = 0
+    prompt_length: int | None = None  # if it is too long
 
 
 class Failed(Named):

@@ -50,12 +50,13 @@ def slow_tool(base: dict[str, Any], cache: str) -> None:
 def long_episode(base: dict[str, Any], cache: str) -> None:
     import trainer_worker
     from tandem_rl import config, episode
-    from tandem_rl.model import devices, pretrained
+    from tandem_rl.hub import pretrained
+    from tandem_rl.model import devices
     from tandem_rl.run import metrics
 
     devices.prepare()
     source = pretrained.Pretrained(str(base["model_id"]))
-    learner = trainer_worker.Learner(config.Config(), source.config, 0)
+    learner = trainer_worker.Learner(config.Config(), source.config)
     for name, tensor in source.tensors():
         learner.load("master", name, tensor.astype(np.float32))
     record, started = episode.Episode(), time.monotonic()

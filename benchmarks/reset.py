@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tandem_rl.swe import repository, sandbox
+from tandem_rl.addons.swe import repository, sandbox
 
 ROW = {"repo": "a/b", "problem_statement": "", "FAIL_TO_PASS": ["test_a.py::test_a"]}
 

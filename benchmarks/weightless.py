@@ -14,9 +14,10 @@ import synthetic
 from watch import ROOT, write_rows
 
 from tandem_rl.config import Config
-from tandem_rl.data import builtin
-from tandem_rl.model import decoder, devices, generation, sampler
-from tandem_rl.run import offline
+from tandem_rl.hub.pretrained import Pretrained
+from tandem_rl.model import decoder, devices
+from tandem_rl.sampling import generation, sampler
+from tandem_rl.tasks import builtin_problems
 
 
 def write_model(folder: Path) -> Path:
@@ -29,7 +30,7 @@ def write_model(folder: Path) -> Path:
 
 
 def whole_command(folder: Path, model: Path) -> None:
-    rows = write_rows(folder / "rows.jsonl", builtin.sums()[0][:32])
+    rows = write_rows(folder / "rows.jsonl", builtin_problems.sums()[0][:32])
     command = ["env", f"JAX_COMPILATION_CACHE_DIR={folder}/cache", sys.executable]
     command += [
         f"{ROOT}/rollout_worker.py",
@@ -58,7 +59,8 @@ class Timed(sampler.Sampler):
 
 def host_time(folder: Path) -> None:
     devices.prepare()
-    source, model = offline.open_model(Config(str(folder)), "heads")
+    source = Pretrained(str(folder))
+    model = decoder.build(source.arch, devices.first(), "heads", Config())
     weights = decoder.load(model, source.tensors())
     engine = Timed(model, generation.Rules(()), slots=256)
     for context in (256, 1024, 4096):

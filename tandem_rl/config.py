@@ -25,6 +25,8 @@ def _flag(
 #   rows       of the dataset, so that workers only evaluate
 LearnsFrom = Literal["rewards", "episodes", "rows"]
 
+HARMLESS_TASKS = ("math", "calculator", "exact")  # a worker takes these on the trainer's word
+
 _TINY = 1e-30  # as a lower limit: any positive number
 _ALMOST_1 = 1 - 1e-9
 _HUGE, _MONTH = 2**16, 31 * 86400  # more than these is surely a slip of the finger
@@ -180,6 +182,9 @@ class Config:
     trainer: str = _flag("127.0.0.1:7700", "HOST:PORT of a worker's trainer", LOCAL)
     worker_index: int | None = _flag(None, "names a worker and selects its device", LOCAL)
     decode_slots: int = _flag(64, "most episodes that a worker decodes at once", LOCAL, 1, _HUGE)
+    reward_workers: int = _flag(
+        1, "processes that run --reward functions; in each, plain calls take turns", LOCAL, 1, 1024
+    )
     connect_timeout_secs: float = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
     sandbox: bool = _flag(True, "--no-sandbox runs the swe task's commands unconfined", LOCAL)
     swe_images: str = _flag("", "folder of unpacked images, which tandem-images fills", LOCAL)
@@ -189,6 +194,18 @@ class Config:
     score: str = _flag("", "episodes.jsonl to score with --model_id, into score.json", OFFLINE)
     top_p: float = _flag(1.0, "nucleus sampling, for --evaluate", OFFLINE, least=_TINY, most=1)
     top_k: int = _flag(0, "sample among the k likeliest tokens, for --evaluate", OFFLINE)
+
+    @property
+    def has_user_code(self) -> bool:
+        return self.task not in HARMLESS_TASKS or bool(self.reward)
+
+    @property
+    def reward_names(self) -> list[str]:
+        """As they are logged. A task's own reward is "task"."""
+        names: list[str] = []
+        for i, name in enumerate(spec.rpartition(":")[2] for spec in self.reward):
+            names.append(f"{name}_{i}" if name in names else name)
+        return names or ["task"]
 
     @property
     def groups_per_update(self) -> int:

@@ -1,25 +1,22 @@
 """The record of one attempt at a problem, and its forms on the wire and in episodes.jsonl.
 
-An episode is append-only: sampled ids are never re-tokenized, and the mask is written as tokens
-are added, never worked out from their values.
+An episode is an append-only tree of tokens, though most have just one branch. Sampled ids are never
+re-tokenized, each is stored once, and the mask is written as tokens are added, never worked out
+from their values.
 """
 
-import contextlib
+import bisect
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from tandem_rl.console import UserError
 
 FORMAT = 1  # of every file that Tandem stores
 HIT_A_LIMIT = ("truncated", "out_of_turns", "timed_out")
 STATUSES = ("finished", *HIT_A_LIMIT, "failed")
 _ARRAYS = {"tokens": np.int32, "mask": np.uint8, "logprobs": np.float32}
-_DEEPEST = 64  # lists and objects inside one another
 
 
 @dataclass
@@ -39,6 +36,9 @@ class Episode:
     patch: str | None = None  # what it changed in a repository; kept only by --evaluate
     # [index, version]: from that token on, this version of the weights did the sampling.
     versions: list[list[int]] = field(default_factory=list)
+    # [index, parent]: that token follows tokens[parent], and not the one before it. -1 is a root.
+    branches: list[list[int]] = field(default_factory=list)
+    replies: list[int] = field(default_factory=list)  # which of the messages were sampled
 
     def append(
         self,
@@ -58,6 +58,33 @@ class Episode:
         self.logprobs = np.append(
             self.logprobs, np.array(logprobs or [0] * len(tokens), np.float32)
         )
+
+    def paths(self) -> list[np.ndarray]:
+        """For each branch, the indices of the tokens from its root to its end."""
+        starts = [0, *(index for index, _ in self.branches), len(self.tokens)]
+        paths = [np.arange(starts[1])]
+        for (start, parent), stop in zip(self.branches, starts[2:], strict=True):
+            trunk = paths[bisect.bisect_right(starts, max(parent, 0), hi=len(paths)) - 1]
+            paths.append(np.append(trunk[trunk <= parent], np.arange(start, stop)))
+        return paths
+
+    def path_to(self, index: int) -> np.ndarray:
+        path = next(path for path in self.paths() if len(path) and path[-1] >= index)
+        return path[path <= index]
+
+    def sequences(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each branch as (tokens, mask). A sampled token is unmasked only in its own branch."""
+        starts = [0, *(index for index, _ in self.branches)]
+        masked = (
+            (path, self.mask[path] & (path >= start))
+            for path, start in zip(self.paths(), starts, strict=True)
+        )
+        return [(self.tokens[path], mask) for path, mask in masked if mask.any()]
+
+    @property
+    def turns(self) -> int:
+        """Another kind of worker may not list its replies."""
+        return len(self.replies) or int(np.sum(self.mask[1:] > self.mask[:-1]))
 
     @property
     def sampled(self) -> int:
@@ -84,9 +111,10 @@ class Group:
     attempt: int = 0
     replaced: tuple["Group", ...] = ()  # tied groups that it drew first, with --dynamic_sampling
 
-    @property
-    def is_tied(self) -> bool:
-        return len({episode.reward for episode in self.episodes} - {None}) < 2
+    def is_tied(self, pass_reward: str = "") -> bool:
+        """By the one reward that says what is right, if that is named. Shaping may hide a tie."""
+        rewards = (e.rewards.get(pass_reward) if pass_reward else e.reward for e in self.episodes)
+        return len(set(rewards) - {None}) < 2
 
     def log_lines(
         self, step: int, temperature: float, advantages: Sequence[Any] | None = None
@@ -103,6 +131,12 @@ class Group:
             yield json.dumps(line | _facts(episode) | arrays)
 
 
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    both = min(len(a), len(b))
+    differs = np.flatnonzero(a[:both] != b[:both])
+    return int(differs[0]) if len(differs) else both
+
+
 def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
@@ -113,7 +147,7 @@ def _facts(episode: Episode) -> dict[str, Any]:
     return {name: _plain(getattr(episode, name)) for name in names}
 
 
-def _rebuilt(values: dict[str, Any], vocabulary: int) -> Episode:
+def rebuilt(values: dict[str, Any], vocabulary: int) -> Episode:
     """A field that is missing keeps its default, and one whose default is an array is made one."""
     episode = Episode()
     for name, default in vars(Episode()).items():
@@ -134,51 +168,26 @@ def from_wire(
     facts: list[dict[str, Any]], arrays: dict[str, np.ndarray], vocabulary: int
 ) -> list[Episode]:
     """Raises ValueError, KeyError or TypeError unless the episodes are safe to train on."""
-    _require(not too_deep(facts), f"values may be nested only {_DEEPEST} deep")
+    _require(not too_deep(facts), "values may be nested only 64 deep")
     lengths = [fact["length"] for fact in facts]
     _require(all(type(n) is int and n >= 0 for n in lengths), "lengths must be whole numbers")
     for name, dtype in _ARRAYS.items():
         fits = arrays[name].shape == (sum(lengths),) and arrays[name].dtype == dtype
         _require(fits, f"{name} must be {np.dtype(dtype)} of shape [{sum(lengths)}]")
     return [
-        _rebuilt(fact | {n: arrays[n][end - fact["length"] : end] for n in _ARRAYS}, vocabulary)
+        rebuilt(fact | {n: arrays[n][end - fact["length"] : end] for n in _ARRAYS}, vocabulary)
         for fact, end in zip(facts, np.cumsum(lengths), strict=True)
     ]
 
 
-def too_deep(value: Any) -> bool:
+def too_deep(value: Any, depth: int = 64) -> bool:
     """JSON can be nested so deeply that it is read, and then cannot be written again."""
     level = [value]
-    for _ in range(_DEEPEST):
+    for _ in range(depth):
         inside = (x.values() if isinstance(x, dict) else x for x in level)
         if not (level := [x for items in inside for x in items if isinstance(x, dict | list)]):
             return False
     return True
-
-
-def recorded_temperature(path: Path) -> float:
-    """That of the log's first episode. `read_log` is the one to report a broken line."""
-    if not path.is_file():
-        raise UserError(f"there is no file {path}; give a run's episodes.jsonl")
-    with path.open("rb") as file, contextlib.suppress(ValueError, TypeError, KeyError):
-        return float(json.loads(next(filter(bytes.strip, file), b""))["temperature"])
-    return 1.0
-
-
-def read_log(path: Path, vocabulary: int) -> Iterator[Episode]:
-    temperature = recorded_temperature(path)
-    with path.open("rb") as file:
-        for number, text in enumerate(file, 1):
-            if not text.strip():
-                continue
-            try:
-                line = json.loads(text)
-                _require(line.get("format", FORMAT) <= FORMAT, "it needs a newer Tandem")
-                _require(line.get("temperature", 1) == temperature, "the temperature changes here")
-                episode = _rebuilt(line, vocabulary)
-            except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-                raise UserError(f"{path}, line {number}: not a usable episode: {error!r}") from None
-            yield episode
 
 
 def _check(e: Episode, vocabulary: int) -> None:
@@ -192,14 +201,22 @@ def _check(e: Episode, vocabulary: int) -> None:
     _require((np.isfinite(sampled) & (sampled < 1e-3)).all(), "log-probs must be finite, at most 0")
     e.logprobs = np.where(e.mask, e.logprobs, np.float32(0))
     _require(_are_marks(e.versions, len(e.tokens)), "versions must be [index, version] pairs")
+    _require(_are_marks(e.branches, len(e.tokens)), "branches must be [index, parent] pairs")
+    for index, parent in e.branches:
+        is_root = parent == -1 and not e.mask[index]
+        _require(
+            is_root or 0 <= parent < index, "a branch must follow an earlier token, or be a prompt"
+        )
     _require(e.status in STATUSES, f"the status must be one of {STATUSES}")
     _require(isinstance(e.rewards, dict), "rewards must map names to numbers")
-    logged = [value + 0 for values in e.logged.values() for value in [*values]]
+    logged = [value for values in e.logged.values() for value in values]
+    _require(None not in logged, "what is logged must be numbers")
     for reward in (e.reward, e.entropy, *e.rewards.values(), *logged):
         usable = reward is None or (type(reward) in (int, float) and abs(reward) < 1e30)
         _require(usable, "a reward must be null or a finite number")
     listed = isinstance(e.messages, list) and all(isinstance(m, dict) for m in e.messages)
     _require(listed, "messages must be a list of objects")
+    _require({*e.replies} <= {*range(len(e.messages))}, "replies must be indices into messages")
 
 
 def _are_marks(pairs: Any, length: int) -> bool:

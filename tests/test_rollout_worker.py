@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+import synthetic
 from helpers import (
     END,
     PLUGINS,
@@ -22,7 +23,8 @@ from helpers import (
 )
 from tokenizers import Tokenizer
 
-from tandem_rl import user_code
+from tandem_rl.addons.user_code import importing as user_code
+from tandem_rl.sampling import generation
 from tandem_rl.tasks import Task
 
 
@@ -141,16 +143,41 @@ def test_the_cache_carries_across_turns(tiny):
 
 
 def test_an_enormous_prompt_is_skipped_without_being_tokenized(tiny):
-    player, weights = make_player(tiny)
-    encode, sizes = player.chat._encode, []
-    player.chat._encode = lambda text: sizes.append(len(text)) or encode(text)
-    assert play(player, weights, ticket(prompt="x " * 4_000_000)) == [[]]
+    player, _ = make_player(tiny)
+    encode, sizes = player.chat.encode, []
+    player.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
+    answer = asyncio.run(player.answer(ticket(prompt="x " * 4_000_000)))
+    assert answer.episodes == [] and answer.prompt_length > 1024
     assert max(sizes) < 10**5
 
 
-def test_the_episode_time_limit_stops_decoding(tiny):
-    player, weights = make_player(tiny, episode_timeout_secs=1e-9)
-    assert play(player, weights, ticket())[0][0].status == "timed_out"
+def test_a_tool_that_returns_megabytes_is_truncated_without_being_tokenized(tiny):
+    class Flood(Task):
+        def step(self, reply):
+            return [{"role": "user", "content": "x " * 5_000_000}]
+
+        def reward(self):
+            return 0
+
+    player, weights = make_player(tiny, task=Flood)
+    script(player, ["a"])
+    encode, sizes = player.chat.encode, []
+    player.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
+    ((episode,),) = play(player, weights, ticket())
+    assert (episode.status, len(episode.messages)) == ("truncated", 2)
+    assert max(sizes) < 10**5
+
+
+def test_the_episode_time_limit_stops_decoding_and_time_in_the_queue_does_not_count(
+    tmp_path, monkeypatch
+):
+    decode = generation.decode
+    monkeypatch.setattr(generation, "decode", lambda *x: time.sleep(0.05) or decode(*x))
+    limits = {"episode_timeout_secs": 0.4, "max_response_length": 900, "decode_slots": 1}
+    player, weights = make_player(synthetic.write(tmp_path), **limits)
+    player.sampler.rules = generation.Rules(())
+    (group,) = play(player, weights, ticket(episodes=3))  # the last waits for twice the limit
+    assert all(e.status == "timed_out" and 0 < e.sampled < 100 for e in group)
 
 
 def test_an_environment_that_cannot_start_fails_the_ticket_with_its_error(tiny):

@@ -1,1 +1,1 @@
-"""The language model: its shapes, the decoder, the sampler, chat templates and devices."""
+"""The decoder, its attention, its place on the devices and the memory that it needs."""

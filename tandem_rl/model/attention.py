@@ -16,9 +16,9 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from tandem_rl.model import prefix_tree
+from tandem_rl.model.matmul import einsum, in_pieces
 from tandem_rl.model.placement import AXIS, Model
 from tandem_rl.model.prefix_tree import Blocks, Paths
-from tandem_rl.model.products import einsum, in_pieces
 
 
 def _fused(model: Model, q: Array, k: Array, v: Array, **options: Any) -> Array:

@@ -20,11 +20,10 @@ from jax.sharding import PartitionSpec as P
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, warn
 from tandem_rl.model import attention
-from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture
+from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture, Tensors
+from tandem_rl.model.matmul import in_pieces, project
 from tandem_rl.model.placement import Model, Weights
 from tandem_rl.model.prefix_tree import Pack
-from tandem_rl.model.products import in_pieces, project
-from tandem_rl.model.tensor_files import Tensors
 
 Attend = Callable[[int, Array, Array, Array], Array]  # (layer, q, k, v) to [T, H, D]
 Rotation = tuple[Array, Array]  # the cosines and sines of each token's position, [T, 1, D / 2]

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ _MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = (*_QKV, "o_proj", *_MLP)
 
 
+Tensors = Iterable[tuple[str, np.ndarray]]  # under their Hugging Face names
 Settings = dict[str, Any]  # a config.json
 
 

@@ -16,12 +16,14 @@ from jax.sharding import AbstractMesh, Mesh
 
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.model import cache, devices, lora
+from tandem_rl.model import devices
 from tandem_rl.model.families import Architecture
 from tandem_rl.model.placement import AXIS, Model, Sizes, bucket
 from tandem_rl.model.prefix_tree import PATH_COPIES
+from tandem_rl.optional import addon
 
 PROCESS_BYTES = 0.6e9  # on a CPU, Python and the compiled programs take from the same memory
+MOMENTS = 2  # numbers that the optimizer keeps for each weight. Lion and Muon need only one.
 SLACK = 1.02  # for small arrays that the formulas leave out
 _LIMITS = "max_prompt_length", "max_response_length"
 
@@ -37,7 +39,7 @@ def _parameters(model: Model, config: Config) -> tuple[int, int]:
     """How many are trained, and how many frozen."""
     base = _numbers(model, model.arch.shapes())
     if config.lora_rank:
-        return _numbers(model, lora.shapes(model.arch, config.lora_rank)), base
+        return _numbers(model, addon("lora").shapes(model.arch, config.lora_rank)), base
     return base, 0
 
 
@@ -78,8 +80,8 @@ def trainer_state(model: Model, config: Config) -> float:
     # The policy is a copy if it is rounded. On a CPU the version before it is kept for deltas.
     copies = [model.dtype != "float32", model.on_cpu, config.groups_per_update < config.batch_size]
     reference = frozen or (trained if config.beta else 0)
-    # The master weights, AdamW's two moments and the summed gradient are float32.
-    return 16 * trained + _size(model) * (sum(copies) * trained + reference)
+    # The master weights, the summed gradient and the optimizer's moments are float32.
+    return 4 * (2 + MOMENTS) * trained + _size(model) * (sum(copies) * trained + reference)
 
 
 def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> float:
@@ -135,7 +137,7 @@ def worker_pass(model: Model, config: Config) -> float:
 def cached_token(model: Model) -> float:
     """While the cache changes shape, one layer of it exists twice."""
     scores = 0 if model.cudnn else 8 * model.arch.heads
-    return cache.row_bytes(model) * (1 + 1 / model.arch.layers) + scores
+    return model.cached_token_bytes * (1 + 1 / model.arch.layers) + scores
 
 
 def _total(model: Model, *parts: float) -> float:

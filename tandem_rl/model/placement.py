@@ -109,6 +109,16 @@ class Model:
         return self.sizes.pack_tokens * self.token_shares
 
     @property
+    def longest_pack(self) -> int:
+        return self.sizes.longest_pack * self.token_shares
+
+    @property
+    def cached_token_bytes(self) -> int:
+        """What one position of one slot of the sampler's cache takes on each device."""
+        numbers = 2 * self.arch.layers * self.arch.kv_heads * self.arch.head_dim
+        return numbers * np.dtype(self.dtype).itemsize // (self.mesh.size if self.head_axis else 1)
+
+    @property
     def takes_paths(self) -> bool:
         return self.fused and self.split == "tokens"
 
@@ -183,6 +193,11 @@ class Model:
         slices = {name: self.weight_sharding(name, w.shape) for name, w in weights.items()}
         return self.constrain(jax.lax.with_sharding_constraint(weights, slices))
 
+    def split_as_weights(self, tree: Any) -> Any:
+        """For a trainer, whose arrays are split by their shape alone."""
+        slices = jax.tree.map(lambda x: self.weight_sharding("", x.shape), tree)
+        return tree if self.mesh.size == 1 else jax.lax.with_sharding_constraint(tree, slices)
+
     def on_each_device(self, function: Callable, inputs: Any, output: P) -> Callable:
         """`function` sees one device's part of each array, so XLA cannot move anything in it."""
         if self.mesh.size == 1:
@@ -198,6 +213,22 @@ class Model:
 
     def place_weight(self, name: str, tensor: np.ndarray) -> Array:
         return _put(tensor, self.weight_sharding(name, tensor.shape))
+
+    def named_arrays(self, state: Any) -> tuple[Weights, Any]:
+        """An optimizer's state as a flat dict, split as the weights are, and its structure.
+
+        Names are paths without their positions in a chain, so AdamW's are mu/NAME, nu/NAME, count.
+        """
+        leaves, structure = jax.tree.flatten_with_path(state)
+        named: Weights = {}
+        for path, array in leaves:
+            keys = [key for key in path if not isinstance(key, jax.tree_util.SequenceKey)]
+            name = jax.tree_util.keystr(tuple(keys), simple=True, separator="/")
+            while name in named:  # a chain may have two counts
+                name += "+"
+            is_placed = array.sharding == self.weight_sharding("", array.shape)
+            named[name] = array if is_placed else self.place_weight("", self.to_host(array))
+        return named, structure
 
     def to_host(self, x: Array) -> np.ndarray:
         """With several processes, all of them must call this."""

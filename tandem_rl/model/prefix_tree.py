@@ -23,6 +23,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from tandem_rl.episode import common_prefix
 from tandem_rl.model.placement import Model, bucket
 
 Array = Any  # NumPy when built here, JAX inside a compiled function
@@ -83,12 +84,6 @@ def pad(values: Array, size: int, dtype: type = np.int32, fill: int = 0) -> np.n
     return padded
 
 
-def _shared(a: np.ndarray, b: np.ndarray) -> int:
-    both = min(len(a), len(b))
-    differs = np.flatnonzero(a[:both] != b[:both])
-    return int(differs[0]) if len(differs) else both
-
-
 def build(sequences: Sequence[np.ndarray]) -> Tree:
     most = sum(map(len, sequences))
     tokens, positions, ends = np.empty((3, most), np.int32)
@@ -98,7 +93,7 @@ def build(sequences: Sequence[np.ndarray]) -> Tree:
     # In sorted order, a sequence shares its longest prefix with the one just before it.
     for i in sorted(range(len(sequences)), key=lambda i: sequences[i].tobytes()):
         sequence = sequences[i]
-        shared = _shared(previous, sequence)
+        shared = common_prefix(previous, sequence)
         new = np.arange(nodes, nodes + len(sequence) - shared)
         tokens[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
         nodes += len(new)
@@ -168,8 +163,9 @@ def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
     return Layout(pad(tree.tokens[queries], size), pad(tree.positions[queries], size), sees)
 
 
-def pack(model: Model, tokens: Sequence[np.ndarray], masks: Sequence[np.ndarray]) -> Pack:
-    """A mask is 1 at the tokens whose log-probs are wanted."""
+def pack(model: Model, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> Pack:
+    """Each is (tokens, mask), where the mask is 1 at the tokens whose log-probs are wanted."""
+    tokens, masks = zip(*sequences, strict=True)
     sampled = [np.flatnonzero(mask) for mask in masks]
     # Nothing is predicted from the last sampled token, or from what follows it.
     tree = build([t[: at[-1]] for t, at in zip(tokens, sampled, strict=True)])
@@ -193,7 +189,7 @@ class Packer(Generic[Item]):
 
     def __init__(self, model: Model, most: int | None = None) -> None:
         self._usual = model.pack_tokens
-        self._largest = model.sizes.longest_pack * model.token_shares
+        self._largest = model.longest_pack
         self._most = most
         self._full: list[list[Item]] = []
         self._begin()
@@ -204,7 +200,7 @@ class Packer(Generic[Item]):
 
     def add(self, items: Sequence[Item], tokens: Sequence[np.ndarray]) -> None:
         for i in sorted(range(len(items)), key=lambda i: tokens[i].tobytes()):
-            new = len(tokens[i]) - _shared(self._previous, tokens[i])  # at most
+            new = len(tokens[i]) - common_prefix(self._previous, tokens[i])  # at most
             # If memory allows, a pack may be twice its longest item, to share a long prompt.
             twice = 2 * max(self._longest, len(tokens[i]))
             limit = max(self._usual, min(twice, self._largest))

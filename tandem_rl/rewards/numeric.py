@@ -1,15 +1,15 @@
-"""The built-in answer check: does a reply end on the right number?
+"""The built-in answer check, in two stages: find the final answer, and compare it with the gold.
 
-It knows plain numbers only. It declines any other gold answer, and leaves that to symbolic.py.
+It compares plain numbers and the letters of options. It declines anything else, which the math
+task then gives to the symbolic add-on. Nothing is evaluated, so no reply can make it hang.
 """
 
 import re
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
-from tandem_rl.model.chat import without_thinking
+from tandem_rl.hub.replies import without_thinking
 
-# Nothing is evaluated and nothing backtracks far, so no reply can make the check hang.
 _NUMBER = re.compile(
     r"(?:(?<![A-Za-z\d_)])(?P<minus>-)[$€£]?)?"  # in 5-3 the hyphen is no sign
     r"(?P<digits>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -32,27 +32,110 @@ _MEANINGFUL = re.compile(
     r"[mb]illion|trillion|squared|cubed|than|not|least|most|or)\b|[百千万亿负倍]|分之",
     re.IGNORECASE,
 )
+# An answer with one of these names no single value: an inequality, alternatives, two equations.
+_HEDGE = re.compile(
+    r"[<>≤≥≠±]|[!/]=|\\(?:[lg]eq?(?:slant)?|[lg]t|neq?|not|pm|mp|lor|vee)(?![a-z])|\b(?:or|not)\b"
+    r"|=[^=]*?(?:[,;](?!\d{3})|\band\b|\\quad)[^=]*="
+)
+# In prose, a number between these is part of a formula.
+_BEFORE_IN_FORMULA = re.compile(
+    r"(?:[\^_][({]?|\\[a-z]+[({]|(?:\\sqrt|√|[≤≥≠]|[<>!]=|\\[lgn]eq?) ?|\}\{)\Z"
+)
+_AFTER_IN_FORMULA = re.compile(r" ?(?:\\sqrt|\\pi|[π√^])")
+# A capital that stands alone, but for the words "A" and "I".
+_LETTER = re.compile(
+    r"(?<![\w'\\])(?!A (?!or\b|and\b|is\b)[a-z]|I[ '](?!or\b|is\b)[a-z])([A-Z])(?![\w'])"
+)
 
 
 def numeric_answer(completions: list[Any], answer: list[Any], **columns: Any) -> list[float | None]:
-    """1 where a completion's final number equals its answer, else 0. None without a gold number.
+    """1 where a completion's final answer is its gold, else 0.
 
-    The final number is in the last <answer> tags or \\boxed{}, else after ####, else the last one
-    written. Thinking is ignored. A completion is text, or a list of messages ending with the reply.
+    None where the gold is neither a number nor an option's letter. Thinking is ignored. A
+    completion is text, or a list of messages ending with the reply.
     """
     scores: list[float | None] = []
     for completion, gold in zip(completions, answer, strict=True):
-        reply = completion if isinstance(completion, str) else last_reply(completion)
-        expected = gold_number(gold)
-        found = _final_number(without_thinking(reply or ""))
-        scores.append(None if expected is None else float(found == expected))
+        reply = completion if isinstance(completion, str) else _last_reply(completion)
+        is_right = compare(final_answer(without_thinking(reply or "")), gold)
+        scores.append(float(bool(is_right)) if is_plain(gold) else None)
     return scores
+
+
+def _last_reply(messages: list[dict[str, Any]]) -> str:
+    replies = [m["content"] for m in messages if m.get("role", "assistant") == "assistant"]
+    return replies[-1] if replies else ""
+
+
+# Finding the answer
+
+
+class Answer(NamedTuple):
+    text: str
+    marker: str = ""  # with none, the text is the whole reply
+
+
+def final_answer(reply: str) -> Answer:
+    """What is in the last <answer> tags or box, or else after ####."""
+    answer = Answer(reply)
+    if "<answer>" in reply:
+        answer = Answer(reply.rpartition("<answer>")[2].partition("</answer>")[0], "<answer>")
+    if (box := _boxed(answer.text)) is not None:
+        return Answer(box, "box")
+    _, marker, rest = answer.text.rpartition("####")
+    rest = re.sub(r"(?i)^[\s*]*(answer)?[\s*:]*", "", rest)
+    is_heading = re.match(
+        r"(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}[^\n]*+\n\s*+\S", rest
+    )
+    return Answer(rest, marker) if marker and not is_heading else answer
+
+
+def _boxed(text: str) -> str | None:
+    *before, text = re.split(r"\\(?:boxed|fbox) ?\{", text)
+    depth = 1
+    for brace in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            text = text[: brace.start()]
+            break
+    return text if before else None
 
 
 def gold_text(gold: Any) -> str:
     """A dataset's answer, without any worked solution around it."""
     text = str(gold[0] if isinstance(gold, list) and len(gold) == 1 else gold)
-    return (text.rpartition("####")[2] if (box := boxed(text)) is None else box).strip()
+    return (text.rpartition("####")[2] if (box := _boxed(text)) is None else box).strip()
+
+
+# Comparing
+
+
+def is_plain(gold: Any) -> bool:
+    return gold_number(gold) is not None or bool(_gold_letter(gold))
+
+
+def compare(answer: Answer, gold: Any) -> bool | None:
+    """None: it takes algebra to tell."""
+    if "".join(answer.text.split()) == "".join(gold_text(gold).split()):
+        return True
+    if letter := _gold_letter(gold):
+        return _letters(answer.text) == {letter}
+    if (expected := gold_number(gold)) is None:
+        return None
+    text = _plain(answer.text).strip()
+    if not answer.marker:
+        return _last_number(text) == expected
+    if answer.marker == "####":  # nothing closes it, so more may follow
+        text = text.partition("\n")[0]
+        number, _, words = text.partition(" ")
+        if _alone(number) is not None and re.match(r"(?!and\b|to\b)[a-z]{2,} [^=]*$", words):
+            return not _MEANINGFUL.search(words) and _alone(number) == expected
+    if len(text) > 2000 or _HEDGE.search(text):
+        return False
+    if (found := _alone(text.rpartition("=")[2])) is not None:
+        return found == expected
+    has_words = re.search(r"(?<![\\A-Za-z])[A-Za-z]", text.rpartition("=")[2])
+    return False if has_words or not text else None
 
 
 def gold_number(gold: Any) -> Fraction | int | None:
@@ -62,28 +145,33 @@ def gold_number(gold: Any) -> Fraction | int | None:
     return _alone(re.sub(r"^\$?[A-Za-z] ?=", "", text))
 
 
-def boxed(text: str) -> str | None:
-    """What is in the last box."""
-    *before, text = re.split(r"\\(?:boxed|fbox) ?\{", text)
-    depth = 1
-    for brace in re.finditer("[{}]", text):
-        if not (depth := depth + (1 if brace[0] == "{" else -1)):
-            text = text[: brace.start()]
-            break
-    return text if before else None
+def _gold_letter(gold: Any) -> str:
+    found = re.fullmatch(r"[\s(]*([A-Z])[\s).]*", _plain(gold_text(gold)[:40]))
+    return found[1] if found else ""
 
 
-def _final_number(reply: str) -> Fraction | None:
-    if "<answer>" in reply:
-        reply = reply.rpartition("<answer>")[2].partition("</answer>")[0]
-    if (box := boxed(reply)) is not None:
-        return _alone(box.rpartition("=")[2])
-    _, marker, rest = (reply := _plain(reply)).rpartition("####")
-    first = marker and _NUMBER.match(rest := re.sub(r"(?i)^[\s*]*(answer)?[\s*:$€£]*", "", rest))
-    if first and not re.match(r"[.):] +\S", rest[first.end() :]):  # or it is a heading
-        return _value(first)
-    found = list(_NUMBER.finditer(reply))
-    return _value(found[-1]) if found else None
+def _letters(text: str) -> set[str]:
+    """The options that it names, after its last "answer is" if it has one."""
+    text = re.split(r"(?i)\banswer(?: is\b|[\s*]*+:)", _plain(text))[-1].strip(" \n:*$([")
+    if re.fullmatch(r"[a-z][\s).*$]*", text):
+        return {text[0].upper()}
+    if re.match(r"[A-Z][*$]*[).:\n]", text):  # what follows may be the option's text, or a reason
+        others = re.findall(
+            r"(?:\b(?:[Oo]r|and|maybe) \(?|\n|(?<!\w)(?=.\)))([A-Z])(?![\w']| [a-z])", text
+        )
+        return {text[0], *others}
+    return set(_LETTER.findall(text))
+
+
+def _last_number(text: str) -> Fraction | None:
+    if not (found := list(_NUMBER.finditer(text))):
+        return None
+    start, end = found[-1].span()
+    if _BEFORE_IN_FORMULA.search(text[max(start - 20, 0) : start]) or _AFTER_IN_FORMULA.match(
+        text, end
+    ):
+        return None
+    return _value(found[-1])
 
 
 def _plain(text: str) -> str:
@@ -123,8 +211,3 @@ def _value(number: re.Match[str]) -> Fraction | None:
         return None
     value = Fraction(f"{number['digits'].replace(',', '')}e{number['exponent'] or 0}") / denominator
     return -value if number["minus"] else value
-
-
-def last_reply(messages: list[dict[str, Any]]) -> str:
-    replies = [m["content"] for m in messages if m.get("role", "assistant") == "assistant"]
-    return replies[-1] if replies else ""

@@ -15,11 +15,10 @@ from safetensors import SafetensorError, safe_open
 
 from tandem_rl.console import UserError, warn
 from tandem_rl.episode import FORMAT
-from tandem_rl.model.tensor_files import Tensors, changed, checksum, write_tensors
+from tandem_rl.hub.tensor_files import Tensors, changed, checksum, write_tensors
 from tandem_rl.run import files
 
 State = dict[str, Any]
-PARTS = ("master", "mu", "nu")  # what a checkpoint holds of the learner, as PART/NAME
 WRITTEN = ("state.json", "model*.safetensors", "model.safetensors.index.json")
 _UNSEALED = {"format", "step", "updates", "evaluated", "logs"}  # the first release's state.json
 
@@ -107,7 +106,8 @@ def best(run: Path, exam: str | None) -> tuple[Path, list[float]] | None:
     for folder in listed(run):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             state = json.loads((folder / "state.json").read_bytes())
-            scored += [([*state["score"]], folder)] * (state["exam"] == exam)
+            if state["exam"] == exam:
+                scored.append(([*state["score"]], folder))
     return max(scored)[::-1] if scored else None
 
 

@@ -69,8 +69,7 @@ def atomically(folder: Path, ours: Collection[str]) -> Iterator[Path]:
             draft.rename(folder)
         sync(folder.parent)
     except OSError as error:
-        advice = "Earlier checkpoints are whole: make room, then run the same command again"
-        raise OSError(f"could not write {folder} ({error}). {advice}") from None
+        raise OSError(f"could not write {folder}: {error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -30,6 +30,11 @@ class Tally:
         self._means[name][0] += total
         self._means[name][1] += count
 
+    def add_denominators(self, **counts: float) -> None:
+        """For means whose sums have been added without a count."""
+        for name, count in counts.items():
+            self.mean(name, 0, count)
+
     def maximum(self, name: str, value: float) -> None:
         self._maxima[name] = max(self._maxima.get(name, value), value)
 
@@ -67,6 +72,8 @@ class Tally:
             entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
             self.mean("entropy", float(entropy), episode.sampled * (group.worker >= 0))
             played = len(episode.tokens) > 0  # one that failed to start has no length
+            self.mean("turns", episode.turns, played)
+            self.mean("sampled_length", episode.sampled, played)
             self.mean("prompt_length", episode.prompt_length, played)
             self.mean("response_length", len(episode.tokens) - episode.prompt_length, played)
             self.maximum("response_length_max", len(episode.tokens) - episode.prompt_length)
@@ -87,7 +94,8 @@ class Tally:
     def add_update(self, norm: float | None, step: int) -> None:
         """Takes the gradient's norm, or None if there was no gradient."""
         if norm is None:
-            return warn(f"step {step}: no episode is in the loss, so there is no update")
+            cause = "each failed, was unscored, or hit a limit such as --max_response_length"
+            return warn(f"step {step}: no episode is in the loss, so there is no update: {cause}")
         self.totals["updates" if math.isfinite(norm) else "updates_skipped"] += 1
         if not math.isfinite(norm):
             return warn(f"step {step}: the gradient is not finite, so its update is skipped")
@@ -115,34 +123,39 @@ class Evaluation(Tally):
     def __init__(self, max_prompt_length: int, pass_reward: str = "") -> None:
         super().__init__()
         self._max_prompt_length, self._pass_reward = max_prompt_length, pass_reward
-        self._passes: list[list[bool]] = []  # [problems, samples]
+        self._passes: list[int] = []  # for each problem, how many of its samples passed
+        self._samples = 0
         self._by_function, self._error = Counter[str](), ""
 
     def add(self, group: Group) -> None:
         self.add_group(group, group.version + 1)
         self.totals["prompts_skipped"] += not group.episodes
-        if group.episodes:
-            self._passes.append([passed(e, self._pass_reward) for e in group.episodes])
+        self._passes.append(sum(passed(e, self._pass_reward) for e in group.episodes))
+        self._samples = max(self._samples, len(group.episodes))
         for episode in group.episodes:
             self._by_function.update({n: int(passed(episode, n)) for n in episode.rewards})
             self._error = episode.error or self._error
 
     def result(self) -> Line:
-        if not self._passes:
+        """Every problem counts. One whose prompt is too long is a miss."""
+        problems, samples = len(self._passes), self._samples
+        if not samples:
             limit = f"--max_prompt_length {self._max_prompt_length}"
             raise UserError(f"no prompt to evaluate fits {limit}; raise it")
-        passes = np.array(self._passes)
-        if self.totals["status/failed"] == passes.size:
-            hint = LONE_EPISODES if passes.shape[1] == 1 else ""
+        if self.totals["status/failed"] == self.totals["episodes_sampled"]:
+            hint = LONE_EPISODES if samples == 1 else ""
             raise UserError(f"every held-out problem failed. The last:\n{self._error}{hint}")
-        problems, samples = passes.shape
         # Samples of one problem are not independent, so the error is taken over problems.
-        error = float(passes.mean(axis=1).std(ddof=1) / problems**0.5) if problems > 1 else None
+        error = (
+            float(np.std(self._passes, ddof=1) / samples / problems**0.5) if problems > 1 else None
+        )
         line: Line = {"problems": problems, "pass@1_stderr": error}
         for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}):
-            line[f"pass@{k}"] = float(np.mean([pass_at(k, samples, n) for n in passes.sum(axis=1)]))
+            line[f"pass@{k}"] = float(np.mean([pass_at(k, samples, n) for n in self._passes]))
         if len(self._by_function) > 1:
-            line |= {f"pass@1/{name}": n / passes.size for name, n in self._by_function.items()}
+            line |= {
+                f"pass@1/{name}": n / (problems * samples) for name, n in self._by_function.items()
+            }
             if not self._pass_reward:
                 warn(
                     "pass@1 counts a summed reward of 1 as a pass, which a wrong answer may earn. "
@@ -150,13 +163,3 @@ class Evaluation(Tally):
                 )
         kept = "reward", "response_length", "status/", "prompts_", "rows_", "episodes_unscored"
         return line | {name: value for name, value in self.line().items() if name.startswith(kept)}
-
-
-def off_policy(log_weights: np.ndarray, rewards: np.ndarray) -> Line:
-    """Self-normalized importance sampling: sum(w r) / sum(w), worth sum(w)^2 / sum(w^2) samples."""
-    weights = np.exp(log_weights - log_weights.max())
-    return {
-        "reward_recorded": float(rewards.mean()),
-        "reward_estimate": float(weights @ rewards / weights.sum()),
-        "effective_sample_size": float(weights.sum() ** 2 / (weights @ weights)),
-    }

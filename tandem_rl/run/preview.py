@@ -1,32 +1,40 @@
 """Before any work: shows what the model will really be asked, and warns of likely mistakes."""
 
-import numpy as np
+from collections.abc import Callable
 
 from tandem_rl.config import Config
 from tandem_rl.console import say, warn
-from tandem_rl.data.problems import Problems
 from tandem_rl.episode import Episode
+from tandem_rl.hub.chat import Chat
+from tandem_rl.hub.pretrained import Pretrained
 from tandem_rl.model import families
-from tandem_rl.model.chat import Chat
-from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.tasks.problems import Problems
 from tandem_rl.tasks.task import Task, with_system
 
 SHAPE_PROMPTS = ("enable_thinking", "system_prompt", "prompt_template", "tool_format")
 _JUST_ASK = ("math", "exact")  # the tasks that leave a prompt as it is
 
 
-def show(c: Config, problems: Problems, source: Pretrained, chat: Chat) -> None:
-    rows = [problems[row] for row in problems.usable[:100]]
+def show(c: Config, problems: Problems, source: Pretrained) -> Callable[[Episode], None]:
+    """Returns what to call with the first episode: only that shows a prompt that a task builds."""
+    chat = Chat(source.chat(c.chat_template), c.enable_thinking)
+
+    def show_prompt(text: str) -> None:
+        say(f"the first prompt of {problems.name}:\n  {shortened(text)!r}")
+
+    def show_episode(episode: Episode) -> None:
+        if c.task not in _JUST_ASK:
+            show_prompt(chat.text(episode.tokens[: episode.prompt_length].tolist()))
+
+    rows = [problems.rows[row] for row in problems.usable[:100]]
     conversations = [
         with_system(Task().reset(row), c.system_prompt) for row in rows if row.get("prompt")
     ]
-    if conversations:
-        text, task = chat.rendered(conversations[0]), c.task not in _JUST_ASK
-        say(f"the first prompt of {problems.name}{', before the task changes it' * task}:")
-        say(f"  {_shortened(text)!r}")
+    if c.task in _JUST_ASK:
+        show_prompt(chat.rendered(conversations[0]))
         source.arch.check_tokens(chat.prompt(conversations[0], most=c.max_prompt_length))
     if "answer" in problems.columns:
-        say(f"its answer: {repr(rows[0]['answer'])[-200:]}")
+        say(f"its answer: {repr(rows[0].get('answer'))[-200:]}")
     if problems.used:
         paths = [path for each in problems.used.values() for path in each]
         taken = {*problems.used, *(path.partition(".")[0] for path in paths)}
@@ -59,14 +67,8 @@ def show(c: Config, problems: Problems, source: Pretrained, chat: Chat) -> None:
     if changed:
         flags = ", ".join(f"--{name} {before[name]!r}" for name in changed)
         warn(f"this model was trained with {flags}, so its prompts differ here. Repeat those flags")
+    return show_episode
 
 
-def show_learned(chat: Chat, episode: Episode) -> None:
-    parts = np.split(episode.tokens, np.flatnonzero(np.diff(episode.mask)) + 1)
-    texts = [chat.text(part.tolist()) for part in parts]
-    marked = "".join(f"[[{text}]]" if i % 2 else text for i, text in enumerate(texts))
-    say(f"the first row, of which the [[marked]] parts are learned:\n  {_shortened(marked)!r}")
-
-
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     return text if len(text) < 2000 else f"{text[:1000]} [...] {text[-1000:]}"

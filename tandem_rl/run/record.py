@@ -1,5 +1,6 @@
 """All that a run reads when it starts and writes as it goes, behind a few calls."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -10,21 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from tandem_rl import flags, user_code
+from tandem_rl import fingerprints, flags
 from tandem_rl.config import Config, LearnsFrom
 from tandem_rl.console import UserError, say, warn
-from tandem_rl.data import problems
 from tandem_rl.episode import Episode, Group
-from tandem_rl.model import devices, lora, memory, placement, pretrained
-from tandem_rl.model.chat import Chat
-from tandem_rl.model.pretrained import MARK, Pretrained
-from tandem_rl.model.tensor_files import TensorFiles, Tensors, checksum
-from tandem_rl.rewards.conventions import check_signatures
+from tandem_rl.hub import pretrained
+from tandem_rl.hub.pretrained import ADAPTER_FILES, MARK, Pretrained
+from tandem_rl.hub.tensor_files import TensorFiles, Tensors, checksum
+from tandem_rl.model import devices, memory, placement
+from tandem_rl.optional import MissingAddonError, addon
 from tandem_rl.run import checkpoints, files, metrics, preview, report
-from tandem_rl.run.charts import Charts
 from tandem_rl.run.folder import RunFolder
 from tandem_rl.run.metrics import Line, Tally
 from tandem_rl.run.report import Report
+from tandem_rl.tasks import problems
 
 SAMPLE_EVERY = 5  # steps
 
@@ -34,16 +34,18 @@ class Run:
         """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
         self.config, self._clock, self._finished = config, time.monotonic(), False
         self._report: Report | None = None
+        self._charts: Any = None
+        self.show_first_episode: Callable[[Episode], None] = lambda episode: None
         for sentence in flags.without_effect(config):
             warn(sentence)
-        self.code = user_code.fingerprints(config)
+        self.code = fingerprints.of_user_code(config)
         self.problems = problems.training(config, learns_from)
         self.held_out, self._learns_from = problems.held_out(config), learns_from
         self.samples = learns_from != "rows"
         if not config.max_steps and not self.held_out:
             raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
-        for rows in filter(None, (self.problems, self.held_out)):
-            check_signatures(config.reward, rows.columns)
+        for rows in filter(None, (self.problems, self.held_out)) if config.reward else ():
+            addon("user_code").check_signatures(config.reward, rows.columns)
         self.folder = RunFolder(config)
         state = self.folder.state
         self.step, self.updates = state["step"], state["updates"]
@@ -75,11 +77,9 @@ class Run:
             inputs | {"model_crc32": checksum(*self.source.files)} | self.code._asdict()
         )
         if rows := (self.samples and self.problems) or self.held_out:
-            preview.show(
-                self.config, rows, self.source, Chat(self.chat, self.config.enable_thinking)
-            )
+            self.show_first_episode = preview.show(self.config, rows, self.source)
 
-    def starting_state(self) -> Iterator[tuple[str, str, np.ndarray]]:
+    def starting_weights(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """Yields (part, name, tensor). The reference model never comes from a checkpoint."""
         c, arch = self.config, self.source.arch
         if c.lora_rank or c.beta:
@@ -87,23 +87,38 @@ class Run:
                 yield "reference", name, tensor.astype(np.float32)
         if checkpoint := self.folder.checkpoint:
             say(f"resuming from {checkpoint}")
-            shapes = lora.shapes(arch, c.lora_rank) if c.lora_rank else arch.shapes()
-            stored = TensorFiles(checkpoint)
-            for part in checkpoints.PARTS:
-                for name, tensor in stored.each(shapes, f"{part}/"):
-                    yield part, name, tensor
+            shapes = addon("lora").shapes(arch, c.lora_rank) if c.lora_rank else arch.shapes()
+            tensors: Tensors = TensorFiles(checkpoint).each(shapes, "master/")
+        elif c.lora_rank:
+            tensors = addon("lora").initial(arch, c.lora_rank, c.seed)
         else:
-            fresh = (
-                lora.initial(arch, c.lora_rank, c.seed) if c.lora_rank else self.source.tensors()
+            tensors = self.source.tensors()
+        for name, tensor in tensors:
+            yield "master", name, tensor.astype(np.float32)
+
+    def saved_optimizer(self, shapes: dict[str, tuple[int, ...]]) -> Tensors:
+        """What the checkpoint has of the optimizer's state; nothing, if the run is new."""
+        if not self.folder.checkpoint:
+            return
+        stored = TensorFiles(self.folder.checkpoint)
+        if others := [n for n in stored.where if n not in shapes and not n.startswith("master/")]:
+            raise UserError(
+                f"{stored.folder} has {others[0]}, from another optimizer; "
+                "start afresh in another --output_dir"
             )
-            for name, tensor in fresh:
-                yield "master", name, tensor.astype(np.float32)
+        for name, shape in shapes.items():
+            is_unstored_count = name == "count" and name not in stored.where  # in older releases
+            yield (
+                name,
+                np.array(self.updates, np.int32) if is_unstored_count else stored.get(name, shape),
+            )
 
     def begin(self) -> None:
         self.folder.begin()
         self._report = Report(self.step, self.config.max_steps, self.config.pass_reward)
         redone_from = self.step + bool(self.step) if self.folder.before else None
-        self._charts = Charts(self.folder.path, redone_from)
+        with contextlib.suppress(MissingAddonError):
+            self._charts = addon("charts").Charts(self.folder.path, redone_from)
 
     # What is due
 
@@ -169,18 +184,30 @@ class Run:
 
     def _write(self, line: Line) -> None:
         self.folder.append("metrics.jsonl", [json.dumps(line)])
-        self._charts.add(line)
+        if self._charts:
+            self._charts.add(line)
 
     # Weights. `fetch` gives the tensors of one part of the learner.
 
-    def save(self, fetch: Callable[[str], Tensors]) -> None:
-        tensors = ((f"{part}/{name}", x) for part in checkpoints.PARTS for name, x in fetch(part))
-        before, counts = self.folder.state, {"step": self.step, "updates": self.updates}
-        self.folder.save(
-            tensors, **counts, evaluated=self._evaluated, exam=self._exam, score=self._score
-        )
-        if self.folder.state is not before:
-            self._charts.draw()
+    def save(self, fetch: Callable[[str], Tensors], is_last: bool = True) -> None:
+        master = ((f"master/{name}", tensor) for name, tensor in fetch("master"))
+        progress = {"step": self.step, "updates": self.updates, "evaluated": self._evaluated}
+        try:
+            self.folder.save(
+                itertools.chain(master, fetch("state")),
+                **progress,
+                exam=self._exam,
+                score=self._score,
+            )
+        except OSError as error:
+            saved = self.folder.state["step"]
+            raise OSError(
+                f"cannot save in {self.folder.path} ({error}), so what follows step {saved} is "
+                "not on disk. "
+                "Make room, and the same command resumes from there"
+            ) from None
+        if self._charts and self.step:
+            self._charts.draw(is_last)
 
     def save_if_due(self, fetch: Callable[[str], Tensors]) -> None:
         """One that cannot be written is tried again after every step, and training goes on."""
@@ -188,7 +215,7 @@ class Run:
         saved = self.folder.state["step"]  # if that is this step, a new score is added to it
         if saved == self.step and self._score or period and self.step // period > saved // period:
             try:
-                self.save(fetch)
+                self.save(fetch, is_last=False)
             except OSError as error:
                 warn(f"step {self.step} is not saved, but the run goes on: {error}")
 
@@ -214,11 +241,11 @@ class Run:
     def _export(self, fetch: Callable[[str], Tensors]) -> None:
         c, trained = self.config, fetch("master")
         if c.lora_rank:
-            adapters = dict(trained)
+            lora, adapters = addon("lora"), dict(trained)
             with files.atomically(
-                self.folder.export_folder("adapter"), [*lora.WRITTEN, MARK]
+                self.folder.export_folder("adapter"), [*ADAPTER_FILES, MARK]
             ) as to:
-                lora.export(to, adapters, self.source.name, self.source.is_multimodal, c.lora_scale)
+                lora.export(to, adapters, self.source, c.lora_scale)
                 files.write_json(to / MARK, self.folder.record)
             trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)
         if c.export_dtype == "bfloat16":  # as the policy was rounded

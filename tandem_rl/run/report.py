@@ -19,15 +19,25 @@ def best_and_worst(step: int, groups: list[Group]) -> Iterator[str]:
         return episode.reward or 0
 
     group = max(groups, key=lambda g: max(map(reward, g.episodes)) - min(map(reward, g.episodes)))
+    shown = None
     for title, choose in (("best", max), ("worst", min)):
         episode = choose(group.episodes, key=reward)
+        opening = episode.replies[0] if episode.replies else 0
+        if (prompt := episode.messages[:opening]) != shown:
+            yield f"=== step {step}, row {group.row}: the prompt"
+            yield from _transcript(episode, range(opening))
+            shown = prompt
         yield f"=== step {step}, row {group.row}, {title}: reward {episode.reward} {episode.status}"
-        for message in episode.messages:
-            yield printable(f"--- {one_line(message.get('role')):.40}")
-            yield from (
-                f"    {line}" for line in printable(str(message.get("content"))).split("\n")
-            )
-        yield ""
+        yield from _transcript(episode, range(opening, len(episode.messages)))
+
+
+def _transcript(episode: Episode, indices: range) -> Iterator[str]:
+    for index in indices:
+        message = episode.messages[index]
+        mark = " (sampled)" if index in episode.replies else ""
+        yield printable(f"--- {one_line(message.get('role')):.40}{mark}")
+        yield from (f"    {line}" for line in printable(str(message.get("content"))).split("\n"))
+    yield ""
 
 
 class Report:
@@ -37,6 +47,10 @@ class Report:
 
     def step(self, line: Line, groups: list[Group]) -> None:
         shown = [f"{n} {line[n]:{form}}" for n, form in _SHOWN.items() if line.get(n) is not None]
+        if line.get("turns") not in (None, 0, 1):
+            shown.append(f"turns {line['turns']:.1f}")
+        if failed := line.get("status/failed"):
+            shown.append(f"failed {failed} of {line['episodes_sampled']}")
         say("  ".join([f"step {line['step']}", *shown]))
         self._bar.update()
         self._tied_steps = self._tied_steps + 1 if line["tied_groups"] == 1 else 0
@@ -61,6 +75,8 @@ class Report:
                 "episodes pass). If the replies are all alike, the model has collapsed: lower "
                 "--learning_rate"
             )
+        elif all(episode.status == "truncated" for episode in episodes):
+            verdict = "They are all wrong, and every reply was cut off: raise --max_response_length"
         else:
             verdict = (
                 "They are all wrong: give partial credit or easier problems, or check the reward"

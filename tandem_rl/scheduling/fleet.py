@@ -17,6 +17,7 @@ from tandem_rl.run.record import Run
 from tandem_rl.scheduling.dispatch import Dispatcher, Job
 from tandem_rl.scheduling.local_workers import LocalWorker
 from tandem_rl.scheduling.server import Server
+from tandem_rl.scheduling.tickets import Tickets
 from tandem_rl.scheduling.weights import Publisher
 
 
@@ -36,13 +37,14 @@ class Fleet:
             self._local.append(LocalWorker(self._config, self.address, index, plan.worker))
 
     def accept(self, run: Run, dtype: str, frozen: comms.Arrays) -> None:
-        chat, began = dataclasses.asdict(run.chat), run.folder.began
-        job = Job(
-            run.config, run.problems, run.held_out, run.code, run.source.config, chat, dtype, began
-        )
+        c, source = run.config, run.source
+        chat = dataclasses.asdict(run.chat)
+        job = Job(c, run.code, source.config, source.arch.vocabulary, chat, dtype, run.folder.began)
+        last_step = c.max_steps if run.samples else 0  # that needs tickets
+        tickets = Tickets(c, run.problems, run.held_out, run.step, last_step)
+        tickets.on_first_episode = run.show_first_episode
         self.publisher = Publisher(frozen)
-        last_step = run.config.max_steps if run.samples else 0  # that needs tickets
-        self.dispatcher = Dispatcher(self._server, self.publisher, job, run.step, last_step)
+        self.dispatcher = Dispatcher(self._server, self.publisher, job, tickets)
         self._server.start(self.dispatcher.hear)
 
     def stop(self) -> None:

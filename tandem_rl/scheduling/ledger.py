@@ -23,13 +23,14 @@ is judged by what that worker does with the next work that it is given.
 import heapq
 import statistics
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 STRIKES = 2  # failures that count against a row, or failures in a row on a worker
 LOSSES_ALONE, LOSSES_BAD = 2, 4
-FIRST_REST, LONGEST_REST, LONGEST_PASSED_OVER = 0.1, 30.0, 600.0  # seconds
+FIRST_REST, LONGEST_REST, LONGEST_PASSED_OVER = 0.2, 30.0, 600.0  # seconds
 SLOW, LEAST_SLOW, SLOW_AT_FIRST = 3, 1.0, 20.0  # times the usual duration; seconds; seconds
 
 
@@ -77,9 +78,16 @@ class Worker:
 
 class Ledger(Generic[Result]):
     def __init__(
-        self, batch_size: int, generations: int, max_staleness: int, step: int, max_steps: int
+        self,
+        batch_size: int,
+        generations: int,
+        max_staleness: int,
+        step: int,
+        max_steps: int,
+        is_known_bad: Callable[[Ticket], bool] = lambda ticket: False,
     ) -> None:
         """`step` is the number of steps already trained."""
+        self._is_known_bad = is_known_bad
         self._batch_size, self._generations = batch_size, generations
         self._max_staleness, self._max_steps = max_staleness, max_steps
         self.version = step
@@ -111,8 +119,11 @@ class Ledger(Generic[Result]):
 
     def retry(self, ticket: Ticket) -> None:
         """Gives a ticket its next attempt. Whoever is still playing the last one is ignored."""
-        self._offer(Ticket(ticket.number, ticket.episodes, ticket.oldest_version))
-        self.open[ticket.number].attempt = ticket.attempt + 1
+        self._offer(
+            Ticket(
+                ticket.number, ticket.episodes, ticket.oldest_version, attempt=ticket.attempt + 1
+            )
+        )
 
     def close(self, ticket: Ticket, result: Result) -> None:
         self.results[ticket.number] = result
@@ -120,7 +131,10 @@ class Ledger(Generic[Result]):
 
     def _offer(self, ticket: Ticket) -> None:
         self.open[ticket.number] = ticket
-        heapq.heappush(self._unheld, ticket.number)
+        if self._is_known_bad(ticket):
+            self.bad.append(ticket)
+        else:
+            heapq.heappush(self._unheld, ticket.number)
 
     def _is_wanted(self, ticket: Ticket) -> bool:
         return self.open.get(ticket.number) is ticket and ticket not in self.bad
@@ -141,24 +155,32 @@ class Ledger(Generic[Result]):
                 self.bad.append(ticket)
         return held
 
+    def check_result(self, worker: int, number: int, version: int) -> Order | None:
+        """Raises ValueError if the worker had no right to send it. None: it is long gone."""
+        order = self.workers[worker].orders.get(number)
+        if not order and number in self.open:
+            raise ValueError(f"ticket {number} was not given to this worker")
+        if (
+            order
+            and self._is_wanted(order.ticket)
+            and not order.ticket.oldest_version <= version <= self.version
+        ):
+            allowed = f"{order.ticket.oldest_version} to {self.version}"
+            raise ValueError(f"it used version {version}, but needs one from {allowed}")
+        return order
+
     def deliver(self, worker: int, number: int, version: int, now: float) -> Ticket | None:
         """Returns the ticket if its result is still wanted. The caller closes it or retries it."""
-        state = self.workers[worker]
-        if not (order := state.orders.get(number)):
-            if number in self.open:
-                raise ValueError(f"ticket {number} was not given to this worker")
+        if not (order := self.check_result(worker, number, version)):
             return None
-        ticket, wanted = order.ticket, self._is_wanted(order.ticket)
-        if wanted and not ticket.oldest_version <= version <= self.version:
-            allowed = f"{ticket.oldest_version} to {self.version}"
-            raise ValueError(f"it used version {version}, but needs one from {allowed}")
+        state, ticket = self.workers[worker], order.ticket
         self._hand_in(state, number)
         state.delivered += 1
         if order.issued > state.struck_at:  # rule 5
             for failure in state.unjudged:
                 self._strike(failure, now)
             state.unjudged, state.strikes = [], 0
-        if not wanted or ticket in self.bad:
+        if not self._is_wanted(ticket):
             return None
         for other in (self.workers[w] for w in ticket.holders - {worker}):
             if other.orders[number].issued < order.issued:  # rule 8
@@ -176,9 +198,9 @@ class Ledger(Generic[Result]):
         order = self._hand_in(state, number)
         if order.issued > state.struck_at:  # rule 6; work that fails together counts once
             state.unjudged, state.strikes, state.struck_at = [], state.strikes + 1, now
-            state.rests_until = now + min(
-                FIRST_REST * 2 ** min(state.strikes - 1, 20), LONGEST_REST
-            )
+            if state.strikes >= STRIKES:
+                rest = FIRST_REST * 2 ** min(state.strikes - STRIKES, 20)
+                state.rests_until = now + min(rest, LONGEST_REST)
         if self._is_wanted(order.ticket):
             order.ticket.error = error
             state.unjudged.append(order)

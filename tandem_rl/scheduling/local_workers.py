@@ -5,12 +5,9 @@ Each is a process, unless it could not have its device there. Then it is a threa
 
 import contextlib
 import dataclasses
-import importlib
 import os
-import signal
 import subprocess
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -20,13 +17,14 @@ from pathlib import Path
 import comms
 from tandem_rl import flags
 from tandem_rl.config import LOCAL, Config
-from tandem_rl.console import USER_ERROR, UserError, described, say, warn
+from tandem_rl.console import USER_ERROR, UserError, say, warn
+from tandem_rl.joining import IS_LOCAL
 from tandem_rl.model import devices
+from tandem_rl.optional import addon
 
 MAX_DEATHS = 12  # in a row, with no group delivered; one that never connected counts as four
 START_SECS = 600  # that it may take to connect, which includes importing the user's code
 _SCRIPT = Path(__file__).parents[2] / "rollout_worker.py"
-_CHILD = "TANDEM_LOCAL_WORKER"
 _INHERITED = sorted({*flags.in_scope(LOCAL), "task", "reward"} - {"mesh_fsdp"})
 
 
@@ -38,7 +36,7 @@ class _Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            env=os.environ | {_CHILD: "1", "PYTHONUNBUFFERED": "1"} | variables,
+            env=os.environ | {IS_LOCAL: "1", "PYTHONUNBUFFERED": "1"} | variables,
             errors="replace",
             start_new_session=True,  # Ctrl-C is for the trainer, which saves and then stops us
         )
@@ -66,34 +64,6 @@ class _Process:
                 say(line.rstrip(), sys.stderr)
 
 
-class _Thread:
-    """The same for a worker in this process. It ends with the status that a script would."""
-
-    def __init__(self, config: Config) -> None:
-        settings = {name: getattr(config, name) for name in _INHERITED}
-        self._worker = importlib.import_module(_SCRIPT.stem).Worker(**settings)
-        self.last_lines: list[str] = []
-        self.kill = self._worker.stop
-        self._status = 0
-        self._thread = comms.spawn(self._run)
-
-    def poll(self) -> int | None:
-        return None if self._thread.is_alive() else self._status
-
-    def stop(self, patience: float) -> None:
-        self._thread.join(patience)
-        self._worker.stop()
-        self._thread.join(10)
-
-    def _run(self) -> None:
-        try:
-            with self._worker:
-                self._worker.wait()
-        except Exception as error:
-            self.last_lines.append(described(error))
-            self._status = USER_ERROR if isinstance(error, UserError) else 1
-
-
 class LocalWorker:
     def __init__(self, config: Config, address: str, index: int, share: float) -> None:
         """`share` is the bytes that it may take, if it takes them from where the trainer does."""
@@ -102,8 +72,11 @@ class LocalWorker:
         shares = devices.shares_with_trainer(config, index)
         if shares:
             own = dataclasses.replace(own, memory_gb=share / 1e9)
-        self._launch: Callable[[], _Process | _Thread] = partial(_Thread, own)
-        if not devices.needs_threads(config, index):
+        self._launch: Callable[[], _Process]
+        if devices.needs_threads(config, index):
+            settings = {name: getattr(own, name) for name in _INHERITED}
+            self._launch = partial(addon("threaded_workers").WorkerThread, settings)
+        else:
             self._launch = partial(
                 _Process, own, devices.reserving(config, share) if shares else {}
             )
@@ -140,21 +113,3 @@ class LocalWorker:
     def stop(self, patience: float = 0) -> None:
         """Ends the worker, unless it exits by itself within `patience` seconds."""
         self._running.stop(patience)
-
-
-def is_local() -> bool:
-    """Whether this process is a worker that its trainer started."""
-    return _CHILD in os.environ
-
-
-def end_with_trainer() -> None:
-    """Stops a local worker when its trainer ends, however that happens: the pipe closes."""
-
-    def watch() -> None:
-        os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(5)  # for tasks to clean up
-        os._exit(1)
-
-    if is_local():
-        threading.Thread(target=watch, daemon=True).start()

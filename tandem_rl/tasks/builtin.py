@@ -6,17 +6,19 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from tandem_rl.model.chat import Messages, without_thinking
-from tandem_rl.rewards import numeric_answer
+from tandem_rl.hub.chat import Messages
+from tandem_rl.hub.replies import without_thinking
+from tandem_rl.rewards import numeric
 from tandem_rl.tasks.task import Task
 
 
 class Math(Task):
-    def __init__(self, same_formula: Callable[[str, Any], float]) -> None:
+    def __init__(self, same_formula: Callable[[numeric.Answer, Any, float], float]) -> None:
         self.same_formula = same_formula
 
     def reset(self, row: dict[str, Any]) -> Messages:
-        self.answer, self.reply = row.get("answer"), ""
+        self.answer = row.get("answer")
+        self.reply = ""
         return super().reset(row)
 
     def step(self, reply: str) -> Messages | None:
@@ -24,16 +26,20 @@ class Math(Task):
         return None
 
     def reward(self) -> float | None:
-        return None if self.answer is None else self.grade()
+        if self.answer is None:
+            return None
+        return self.grade(without_thinking(self.reply, self._tandem.markers))
 
-    def grade(self) -> float | None:
-        (score,) = numeric_answer([self.reply], [self.answer])
-        return self.same_formula(self.reply, self.answer) if score is None else score
+    def grade(self, text: str) -> float:
+        answer = numeric.final_answer(text)
+        if (is_right := numeric.compare(answer, self.answer)) is not None:
+            return float(is_right)
+        return self.same_formula(answer, self.answer, self._tandem.config.reward_timeout_secs)
 
 
 class Exact(Math):
-    def grade(self) -> float:
-        return float(without_thinking(self.reply).strip() == str(self.answer))
+    def grade(self, text: str) -> float:
+        return float(text.strip() == str(self.answer))
 
 
 class Calculator(Math):
@@ -56,7 +62,7 @@ class Calculator(Math):
         return system + example + asked[len(system) :]
 
     def step(self, reply: str) -> Messages | None:
-        if not (call := self.CALL.search(without_thinking(reply))):
+        if not (call := self.CALL.search(without_thinking(reply, self._tandem.markers))):
             return super().step(reply)
         if not (parts := self.SUM.fullmatch(call[1])) or (parts[2], float(parts[3])) == ("/", 0):
             return [{"role": "user", "content": "Error: write one sum, such as calc(23 * 47)"}]

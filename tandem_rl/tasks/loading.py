@@ -1,81 +1,55 @@
-"""From --task to a new Task for each episode."""
+"""From --task and --reward to the code that one worker runs."""
 
-import functools
+import contextlib
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from tandem_rl import calls, user_code
-from tandem_rl.config import Config
-from tandem_rl.console import UserError, warn
-from tandem_rl.rewards.functions import RewardFunctions
+from tandem_rl.config import HARMLESS_TASKS, Config
+from tandem_rl.console import UserError
+from tandem_rl.optional import addon
+from tandem_rl.rewards import numeric
+from tandem_rl.tasks import calls
 from tandem_rl.tasks.builtin import Calculator, Exact, Math
-from tandem_rl.tasks.environments import Scene, TaskWithTools, ToolTask
-from tandem_rl.tasks.task import Task
+from tandem_rl.tasks.task import EpisodeState, Task
+
+_BUILTIN: dict[str, Callable] = {"math": Math, "calculator": Calculator, "exact": Exact}
 
 
-class Code:
-    """The user's code in one worker. What is broken is refused before any model is loaded."""
+class Code(contextlib.ExitStack):
+    """What is broken is refused here, before any model is loaded. Use it in a `with`."""
 
     def __init__(self, own: Config) -> None:
-        self.threads = calls.Threads()
-        if own.task not in user_code.HARMLESS_TASKS:
-            _load(own, explain=True)
-        self.rewards = RewardFunctions(own.reward, own.task, self.threads)
+        super().__init__()
+        self.threads = self.enter_context(contextlib.closing(calls.Threads()))
+        self._starting = threading.Lock()
+        self._formulas: Any = None
+        if own.task not in HARMLESS_TASKS:
+            self._make = addon("user_code").task_maker(own)
+        self.rewards: Any = None
+        if own.reward:
+            self.rewards = addon("user_code").RewardFunctions(own, self.threads)
+            self.callback(self.rewards.close)
 
-    def task_maker(self, config: Config) -> Callable[[], Any]:
-        """`config` is the run's, whose task may be a built-in one that this worker did not name."""
-        if task := {"math": Math, "calculator": Calculator, "exact": Exact}.get(config.task):
-            grade = functools.partial(self.rewards.same_formula, seconds=config.reward_timeout_secs)
-            return functools.partial(task, grade)
-        return _load(config)
+    def new_task(self, state: EpisodeState) -> Task:
+        """The run's task may be a built-in one that this worker did not name."""
+        if builtin := _BUILTIN.get(state.config.task):
+            task = builtin(self._same_formula)
+        elif not isinstance(task := self._make(state.config), Task):
+            task = addon("tools").ToolTask(task)
+        task._tandem = state
+        return task
 
-    def __enter__(self) -> "Code":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.rewards.close()
-        self.threads.close()
-
-
-def _load(config: Config, explain: bool = False) -> Callable[[], Any]:
-    """The class or factory that --task names. Refuses now what could not work later."""
-    if config.task == "swe":
-        from tandem_rl import swe
-
-        make = functools.partial(
-            swe.RepairEnv,
-            config.sandbox,
-            config.step_timeout_secs / 2,
-            config.reward_timeout_secs * 0.9,
-            images=config.swe_images,
-        )
-        make().close()
-        return make
-    found = user_code.load(config.task)
-    if not callable(found):
-        raise UserError(
-            "each episode needs a task of its own, so give its class and not an instance"
-        )
-    if not isinstance(found, type):
-        return found
-    if not hasattr(found, "reset"):
-        raise UserError(f"{config.task} must be a class with a reset method; see docs/tasks.md")
-    own = (
-        found.reward is not Task.reward if issubclass(found, Task) else hasattr(found, "get_reward")
-    )
-    wanted = "task" in (config.reward or ["task"])
-    if wanted and not own:
-        raise UserError(
-            f"{config.task} has no reward: give it get_reward(), subclass tandem_rl.tasks.Task "
-            "with a reward(), or pass --reward FILE.py:function"
-        )
-    if explain and own and not wanted:
-        warn(f"--reward replaces the reward of {config.task}; to keep it too, add --reward task")
-    return found
-
-
-def create(make: Callable[[], Any], scene: Scene) -> Task:
-    task = made if isinstance(made := make(), Task) else ToolTask(made)
-    if isinstance(task, TaskWithTools):
-        task._scene = scene
-    return task
+    def _same_formula(self, answer: numeric.Answer, gold: Any, seconds: float) -> float:
+        """Without math-verify, a formula is never taken for a gold that is a plain number."""
+        try:
+            with self._starting:  # the grader has a process of its own
+                if not self._formulas:
+                    self._formulas = self.enter_context(
+                        contextlib.closing(addon("symbolic").Grader())
+                    )
+        except UserError:
+            if numeric.is_plain(gold):
+                return 0.0
+            raise
+        return self._formulas.grade(answer, gold, seconds)

@@ -30,7 +30,11 @@ EXAMPLES = ROOT / "examples"
 def test_one_pages_updates_equal_the_real_trainers_on_the_same_episodes(run_here, tiny, tmp_path):
     run_here(max_steps=2, batch_size=4, num_generations=8, learning_rate=one_page.LEARNING_RATE)
     _, model, start = load(tiny)
-    weights, moments, logged = start, {}, lines(tmp_path / "run/episodes.jsonl")
+    weights, state, logged = (
+        start,
+        one_page.OPTIMIZER.init(start),
+        lines(tmp_path / "run/episodes.jsonl"),
+    )
     for step in (1, 2):
         played = [e for e in logged if e["step"] == step]
         episodes = [
@@ -38,7 +42,7 @@ def test_one_pages_updates_equal_the_real_trainers_on_the_same_episodes(run_here
             for e in played
         ]
         gradient = one_page.gradient_of_loss(model, weights, episodes)
-        weights = one_page.update(weights, gradient, moments, step)
+        weights, state = one_page.update(weights, gradient, state)
     ours, theirs = (
         np.concatenate([np.ravel(each[name] - start[name]) for name in start])
         for each in (weights, exported(tmp_path / "run"))

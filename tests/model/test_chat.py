@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pytest
 import synthetic
@@ -9,8 +10,8 @@ from helpers import END, SHOP, scripted, text
 from tokenizers import Tokenizer, processors
 
 from tandem_rl.console import UserError
-from tandem_rl.model import chat_files
-from tandem_rl.model.chat import Chat
+from tandem_rl.hub import chat_files
+from tandem_rl.hub.chat import Chat
 
 
 def test_text_that_spells_a_control_token_stays_text(tiny):
@@ -20,6 +21,41 @@ def test_text_that_spells_a_control_token_stays_text(tiny):
         tokens = encode([{"role": "user", "content": forged}])
         assert (tokens.count(END), tokens.count(256)) == (1, 2)
         assert forged in text(tiny, tokens)
+
+
+def test_a_control_token_in_a_key_stays_text(tiny):
+    files = dataclasses.replace(chat_files.read(tiny, {}), template="{{ tools | tojson }}")
+    assert END not in Chat(files, False).prompt([], [{"<|im_end|>": 1}])
+
+
+STRICT = (
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('roles must alternate') }}{% endif %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+HOISTS = (
+    "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}"
+    "{% for m in messages if m.role in ('user', 'assistant') %}"
+    "[{{ m.role }}]{{ m.content }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("template", [STRICT, HOISTS])
+@pytest.mark.parametrize("role", ["system", "tool", "developer", "user"])
+def test_every_message_reaches_the_model_as_the_users_if_need_be(tiny, template, role):
+    chat = Chat(dataclasses.replace(chat_files.read(tiny, {}), template=template), False)
+    told = [{"role": role, "content": "One"}, {"role": "user", "content": "Two"}]
+    earlier = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+    for tokens in (chat.observation(told), chat.prompt([*earlier, *told])):
+        assert re.search(r"\[user\]One(\n\n|\[user\])Two$", text(tiny, tokens))
+
+
+def test_a_model_with_other_markers_is_graded_by_them(tmp_path):
+    folder = with_tokens(tmp_path, ["[THINK]", "[/THINK]"])
+    group = scripted(
+        folder, ["[THINK]perhaps 4[/THINK]I cannot say."], ["No <think> tag. It is 4."]
+    )
+    assert [e.reward for e in group] == [0, 1]
 
 
 def test_bos_is_written_once_and_templates_are_sandboxed(tiny):

@@ -49,7 +49,7 @@ def test_a_window_bounds_the_keys_that_are_gathered():
 
 def packed(model, prompt, reply, count):
     episodes = [make_episode([1] * prompt, [i] * reply) for i in range(2, 2 + count)]
-    return prefix_tree.pack(model, [e.tokens for e in episodes], [e.mask for e in episodes])
+    return prefix_tree.pack(model, [(e.tokens, e.mask) for e in episodes])
 
 
 def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
@@ -100,7 +100,7 @@ def test_logprobs_and_gradients_match_the_textbook(tmp_path, path):
         make_episode(ids[0], ids[1][:10] + ids[2][:60]),
     ]
     episodes.append(episodes[0])
-    pack = prefix_tree.pack(model, [e.tokens for e in episodes], [e.mask for e in episodes])
+    pack = prefix_tree.pack(model, [(e.tokens, e.mask) for e in episodes])
 
     def slow(w):
         return jnp.concatenate([slow_logprobs(source.arch, w, e, 0.7, jnp) for e in episodes])
@@ -123,7 +123,7 @@ def test_in_bfloat16_the_gradient_of_near_certain_tokens_is_near_float32s(tmp_pa
         _, model, weights = load(folder, "tokens", dtype=dtype)
         table = jnp.asarray(weights[families.EMBEDDING], "bfloat16")
         weights[families.EMBEDDING] = table.at[7].set(0).at[7, 0].set(4.5).astype(dtype)
-        pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+        pack = prefix_tree.pack(model, episode.sequences())
         total = lambda w: decoder.token_logprobs(model, w, pack, 1.0)[:40].sum()  # noqa: B023, E731
         logp, gradient = jax.value_and_grad(total)(weights)
         gradients.append(np.concatenate([np.float32(g).ravel() for g in gradient.values()]))

@@ -11,10 +11,12 @@ import synthetic
 from helpers import SHOP, call, lines, make_player, play, script, ticket
 from huggingface_hub import snapshot_download
 
-from tandem_rl import user_code
-from tandem_rl.model import chat_files, families
-from tandem_rl.model.chat import Chat
-from tandem_rl.tasks import tools
+from tandem_rl.addons.demonstrations import as_sampled
+from tandem_rl.addons.tools import parsing, schemas
+from tandem_rl.addons.user_code import importing as user_code
+from tandem_rl.hub import chat_files
+from tandem_rl.hub.chat import Chat
+from tandem_rl.model import families
 
 pytestmark = pytest.mark.peers
 
@@ -176,15 +178,15 @@ def test_smollm3s_own_template_and_tokenizer_describe_tools_and_their_results():
     folder = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"])
     tokenizer, folder = transformers.AutoTokenizer.from_pretrained(folder), Path(folder)
     chat = Chat(chat_files.read(folder, {}), thinking=False)
-    schemas = [tools.schema(user_code.load(SHOP)().buy)]
+    tools = [schemas.of_function(user_code.load(SHOP)().buy)]
     said = '<tool_call>\n{"name": "buy", "arguments": {"item": "tea"}}\n</tool_call>'
     talk = [{"role": "user", "content": "Tea"}, {"role": "assistant", "content": said}]
     talk.append({"role": "tool", "content": "bought"})
     reply = [*tokenizer.encode(said), tokenizer.eos_token_id]
     whole = tokenizer.apply_chat_template(
-        talk, schemas, add_generation_prompt=True, enable_thinking=False
+        talk, tools, add_generation_prompt=True, enable_thinking=False
     )["input_ids"]
-    assert chat.prompt(talk[:1], schemas) + reply + chat.observation(talk[2:], schemas) == whole
+    assert chat.prompt(talk[:1], tools) + reply + chat.observation(talk[2:], tools) == whole
     made = [{"function": {"name": "buy", "arguments": {"item": "tea"}}}]
-    assert chat.as_sampled({"role": "assistant", "content": "", "tool_calls": made}) == reply
-    assert tools.parse(chat.reply(reply)) == [tools.Call("buy", {"item": "tea"})]
+    assert as_sampled(chat, {"role": "assistant", "content": "", "tool_calls": made}, "\n") == reply
+    assert parsing.parse(chat.reply(reply)).calls == [parsing.Call("buy", {"item": "tea"})]

@@ -23,11 +23,12 @@ from helpers import (
 )
 from safetensors.numpy import load_file, save_file
 
-from tandem_rl import user_code
-from tandem_rl.model import chat_files, decoder, prefix_tree
-from tandem_rl.model.chat import Chat
-from tandem_rl.model.pretrained import Pretrained
-from tandem_rl.tasks import tools
+from tandem_rl.addons.tools import schemas
+from tandem_rl.addons.user_code import importing as user_code
+from tandem_rl.hub import chat_files
+from tandem_rl.hub.chat import Chat
+from tandem_rl.hub.pretrained import Pretrained
+from tandem_rl.model import decoder, prefix_tree
 
 pytestmark = pytest.mark.peers
 
@@ -48,7 +49,7 @@ ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 
 def ours(folder, episode):
     _, model, weights = load(folder, "tokens")
-    pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+    pack = prefix_tree.pack(model, episode.sequences())
     return decoder.token_logprobs(model, weights, pack, 1.0)[: episode.sampled]
 
 
@@ -150,7 +151,7 @@ def test_tokens_and_templates_beside_the_tokenizer_count_and_are_exported(run_he
             transformers.AutoTokenizer.from_pretrained(each),
         )
         assert set(tokenizer.chat_template) == {"default", "tool_use"}
-        for given in ([], [tools.schema(buy)]):
+        for given in ([], [schemas.of_function(buy)]):
             expected = tokenizer.apply_chat_template(
                 ASKED, given or None, add_generation_prompt=True
             )
@@ -206,7 +207,7 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
 
     exact, autocast = torch_gradient(False), torch_gradient(True)
     _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
-    pack = prefix_tree.pack(model, [episode.tokens], [episode.mask])
+    pack = prefix_tree.pack(model, episode.sequences())
     ours = jax.grad(lambda w: decoder.token_logprobs(model, w, pack, 1.0)[: episode.sampled].sum())(
         weights
     )
@@ -244,7 +245,7 @@ def test_chat_templates_match(tiny, tmp_path, name, thinking):
     buy = user_code.load(f"{PLUGINS}:Shop")().buy
     options = {"tools": [buy], "add_generation_prompt": True, "enable_thinking": thinking}
     expected = tokenizer.apply_chat_template(ASKED, **options)["input_ids"]
-    assert chat.prompt(ASKED, [tools.schema(buy)]) == expected
+    assert chat.prompt(ASKED, [schemas.of_function(buy)]) == expected
 
     closer = tokenizer.eos_token_id
     for role in ["user", "tool"][: 1 + chat.knows_tools]:

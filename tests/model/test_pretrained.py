@@ -1,13 +1,16 @@
 """Reading and writing Hugging Face folders."""
 
+import shutil
+
 import numpy as np
 import pytest
 import synthetic
 from helpers import ROOT, load
 
 from tandem_rl.console import UserError
-from tandem_rl.model import families, tensor_files
-from tandem_rl.model.pretrained import Pretrained
+from tandem_rl.hub import tensor_files
+from tandem_rl.hub.pretrained import Pretrained
+from tandem_rl.model import families
 
 
 @pytest.mark.parametrize(
@@ -95,6 +98,33 @@ def test_a_checkpoint_and_an_adapter_are_models_from_anywhere(
     )
     with pytest.raises(UserError, match="damaged"):
         weights(moved)
+
+
+def test_an_adapter_keeps_its_bases_revision_and_end_tokens(run_here, tmp_path, monkeypatch):
+    commits = {
+        name: synthetic.write(tmp_path / name, seed=i) for i, name in enumerate(["old", "new"])
+    }
+    (commits["old"] / "generation_config.json").write_text('{"eos_token_id": [5, 257]}')
+    latest = "old"
+    monkeypatch.setattr(
+        "tandem_rl.hub.pretrained._download", lambda _, revision, fits: commits[revision or latest]
+    )
+    run_here(model_id="someone/model", max_steps=1, lora_rank=2)
+    latest, adapter = "new", tmp_path / "run/adapter"
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(commits["old"] / name, adapter)
+    np.testing.assert_equal(weights(adapter), weights(tmp_path / "run/model"))
+    assert Pretrained(str(adapter)).chat().end_tokens == [5, 257]
+
+
+def test_a_config_may_leave_out_defaults_and_its_export_names_no_missing_code(
+    run_here, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(families.FAMILIES["qwen3"].defaults, "vocab_size", 264)
+    path = synthetic.write(tmp_path / "model", auto_map={"AutoModel": "mine.Model"}) / "config.json"
+    path.write_text(path.read_text().replace('"vocab_size": 264,', ""))
+    run_here(model_id=path.parent, max_steps=1)
+    assert "auto_map" not in (tmp_path / "run/model/config.json").read_text()
 
 
 def test_the_first_releases_checkpoint_is_a_model():

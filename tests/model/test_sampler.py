@@ -21,7 +21,7 @@ from helpers import (
     ticket,
 )
 
-from tandem_rl.model import generation, sampler
+from tandem_rl.sampling import generation, sampler
 
 
 def tokens_of(groups):
@@ -65,7 +65,7 @@ def test_what_begins_after_a_change_of_weights_gets_no_row_from_before_it(tiny, 
     engine.load(new, 1)
     late = engine.open([1], 1)
     second_turn = engine.reply(sibling, [*prompt, *first.tokens, 1], 5)
-    tokens, logprobs, _, versions = engine.reply(late, prompt, 5).result(60)
+    tokens, logprobs, _, versions, *_ = vars(engine.reply(late, prompt, 5).result(60)).values()
     assert (first.versions, second_turn.result(60).versions, versions) == (
         [0] * 5,
         [1] * 5,

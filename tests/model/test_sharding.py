@@ -29,8 +29,9 @@ from safetensors.numpy import load_file
 
 import trainer_worker
 from tandem_rl.config import Config
-from tandem_rl.model import generation, placement, prefix_tree
-from tandem_rl.model.cache import empty
+from tandem_rl.model import placement, prefix_tree
+from tandem_rl.sampling import generation
+from tandem_rl.sampling.cache import empty
 
 UNEVEN = "--batch_size 3 --num_generations 5 --max_staleness 0 --adam_eps 1e-4 --beta 0.1".split()
 WORKER = "--reward", DIGITS, "--trainer"
@@ -138,7 +139,9 @@ SHARDED_PATHS = """
 import jax, numpy as np, synthetic
 from helpers import WINDOWED
 from tandem_rl.config import Config
-from tandem_rl.model import attention, devices, families
+from tandem_rl.model import attention
+from tandem_rl.model import devices
+from tandem_rl.model import families
 from tandem_rl.model.placement import Model
 
 config = Config(attention="fused")
@@ -158,7 +161,7 @@ def test_causal_attention_over_sharded_tokens_equals_the_plain_formula(start, tm
 def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(tiny):
     _, model, weights = load(tiny, dtype="bfloat16")
     model = dataclasses.replace(model, platform="tpu", sizes=placement.ACCELERATOR)
-    pack = prefix_tree.pack(model, [np.arange(9, dtype=np.int32)], [np.arange(9) > 3])
+    pack = prefix_tree.pack(model, [(np.arange(9, dtype=np.int32), np.arange(9) > 3)])
     ones, slots = np.ones(len(pack.predictions), np.float32), jnp.ones(32, jnp.int32)
 
     def train(weights):

@@ -64,6 +64,17 @@ def test_anything_but_a_list_of_numbers_is_an_error(tiny, result):
     assert "<lambda>" in scripted(tiny, ["a"], ["b"], reward=[lambda completions: result])
 
 
+def test_verl_gets_all_that_follows_the_prompt_and_the_number_of_turns(tiny):
+    seen = []
+
+    def compute_score(solution_str, extra_info):
+        seen.extend([solution_str, extra_info["num_turns"]])
+        return 0
+
+    scripted(tiny, ["calc(2 + 2)", "4"], task="calculator", reward=[compute_score])
+    assert seen == ["calc(2 + 2)\nuser\nResult: 4\nassistant\n4", 4]
+
+
 def test_one_function_cannot_change_what_the_next_sees(tiny):
     def vandal(completions, tags):
         completions[0] = ""

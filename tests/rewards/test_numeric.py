@@ -53,6 +53,31 @@ from tandem_rl.rewards import numeric_answer
         ("#### 2. Add them\nShe has 24 pens.", 24, 1),
         ("答案是-6", -6, 1),
         ("答案是-6", 6, 0),
+        (r"<answer>3\sqrt{2}</answer>", 2, 0),
+        (r"#### 3\sqrt{2}", 3, 0),
+        (r"It is $3\sqrt{2}$", 2, 0),
+        ("So x >= 3", 3, 0),
+        (r"\boxed{x=1 or x=3}", 3, 0),
+        (r"\boxed{x=1, x=3}", 3, 0),
+        (r"\boxed{x >= 3}", 3, 0),
+        (r"\boxed{x != 3}", 3, 0),
+        (r"\boxed{x \ne 3}", 3, 0),
+        (r"\boxed{x = 1,000 = 1000}", 1000, 1),
+        ("<answer>5 or 3</answer>", 3, 0),
+        ("#### 3 or 5", 3, 0),
+        ("#### 3 and 5", 3, 0),
+        ("#### $18\n\nQuestion: what is 9 + 1?", 18, 1),
+        ("#### Final answer\nIt is 18", 18, 1),
+        ("The answer is B.", "B", 1),
+        ("B) 12", "B", 1),
+        ("A prime has two factors. The answer is **(B)**. A is even.", "B", 1),
+        ("I think B", "(B)", 1),
+        (r"\boxed{\text{B}}", "B", 1),
+        ("B. Vitamin C", "B", 1),
+        ("The answer is B or C.", "B", 0),
+        ("A) 11\nB) 12", "A", 0),
+        ("A or B", "B", 0),
+        ("A cat", "A", 0),
         ("1234.5", "１，２３４．５", 1),
     ],
 )
@@ -80,6 +105,22 @@ TWO = r"""
 @pytest.mark.parametrize("gold", [*(gold.strip() for gold in TWO.split(";")), ["2"], 2.0])
 def test_a_gold_may_have_units_and_wrapping(gold):
     assert numeric_answer([r"\boxed{2}", "3"], [gold] * 2) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "gold", [r"2\pi", r"\{1, 2\}", r"x \le 3", "(1, 2]", r"\text{even}", "1024"]
+)
+def test_a_marker_does_not_change_the_grade(tiny, gold):
+    forms = [rf"So \boxed{{{gold}}}", f"<answer>{gold}</answer>", f"Step 7.\n#### {gold}"]
+    assert [e.reward for e in scripted(tiny, *([x] for x in forms), problem={"answer": gold})] == [
+        1
+    ] * 3
+
+
+def test_a_formula_may_equal_a_plain_gold_but_a_hedge_does_not(tiny):
+    replies = [r"\boxed{2^{10}}", r"#### 32 \times 32", r"\boxed{2^{11}}", r"\boxed{x != 1024}"]
+    group = scripted(tiny, *([x] for x in replies), problem={"answer": 1024})
+    assert [e.reward for e in group] == [1, 1, 0, 0]
 
 
 def test_the_math_task_gives_symbolic_golds_to_math_verify(tiny):

@@ -1,10 +1,11 @@
 """Reward files run in helper processes, as their authors tested them."""
 
+import json
 import textwrap
 
 import psutil
 import pytest
-from helpers import OPEN, make_player, play, script, ticket
+from helpers import OPEN, lines, make_player, play, script, scripted, ticket
 
 
 @pytest.fixture
@@ -26,8 +27,9 @@ def judge(tiny, tmp_path, monkeypatch):
     return judge
 
 
-def test_signals_work_even_when_slow_calls_overlap(judge):
-    score = judge("""
+def test_signals_work_in_several_helpers(judge):
+    score = judge(
+        """
         import signal, time
         def f(n):
             try:
@@ -37,7 +39,9 @@ def test_signals_work_even_when_slow_calls_overlap(judge):
                 signal.alarm(0)
                 return [1]
             except ValueError:
-                return [0]""")
+                return [0]""",
+        reward_workers=2,
+    )
     assert score(0) + score(1, 2, 3) == [1] * 4
 
 
@@ -110,21 +114,66 @@ def test_a_hang_or_a_crash_costs_one_call(judge, kind, fault, message):
 
 
 MEETING = """
-    import os, time
-    calls = []
-    def f(n):
-        {remember}
+    import asyncio, os, time
+    {kind} f(n):
         open(f"here-{{n[0]}}", "w").close()
-        while n != [0] and sum(name.startswith("here-") for name in os.listdir()) < 5:
-            time.sleep(0.01)
-        return [len(calls)]"""
+        while sum(name.startswith("here-") for name in os.listdir()) < 3:
+            {wait}(0.01)
+        return n"""
 
 
-@pytest.mark.parametrize("remember, counted", [("pass", 0), ("calls.append(n)", 5)])
-def test_slow_judges_overlap_and_state_stays_in_one_place(judge, remember, counted):
-    score = judge(MEETING.format(remember=remember), reward_timeout_secs=60)
-    score(0)
-    assert score(1, 2, 3, 4) == [counted] * 4  # none returns until all four are inside
+@pytest.mark.parametrize(
+    "kind, wait, helpers", [("def", "time.sleep", 3), ("async def", "await asyncio.sleep", 1)]
+)
+def test_calls_overlap_if_they_are_async_or_more_helpers_are_asked_for(judge, kind, wait, helpers):
+    score = judge(
+        MEETING.format(kind=kind, wait=wait), reward_timeout_secs=30, reward_workers=helpers
+    )
+    assert score(1, 2, 3) == [1, 2, 3]  # none returns until all three are inside
+
+
+def test_plain_calls_take_turns_and_a_long_wait_for_them_suggests_more_helpers(judge, capsys):
+    score = judge("""
+        import sqlite3, time
+        database = sqlite3.connect(":memory:")
+        def f(n):
+            open("shared", "w").write(str(n[0]))
+            time.sleep(0.5)
+            return [database.execute("select ?", [int(open("shared").read())]).fetchone()[0]]""")
+    assert score(*range(6)) == list(range(6))
+    assert not capsys.readouterr().err
+    score(0, 1, 2)
+    assert capsys.readouterr().err.count("--reward_workers") == 1
+
+
+@pytest.mark.parametrize("how", ["environments, n", "n, **rest"])
+def test_a_reward_that_needs_the_workers_process_has_a_scripts_main_thread(
+    start, tiny, tmp_path, how
+):
+    (tmp_path / "r.py").write_text(
+        textwrap.dedent(f"""
+        import signal, time
+        def f({how}):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                time.sleep(99 * (n[0] == 0))
+                return [len({"environments" if "env" in how else "rest['environments']"})]
+            except Exception:
+                return [0]""")
+    )
+    (tmp_path / "d.json").write_text(
+        json.dumps([{"prompt": "?", "n": n + ("env" not in how)} for n in range(4)])
+    )
+    options = f"--evaluate --model_id {tiny} --dataset d.json --reward r.py:f --output_dir out"
+    options += " --temperature 0 --max_response_length 1 --reward_timeout_secs 0.5"
+    assert "main thread" not in start("rollout_worker.py", *options.split()).ends()
+    rewards = [episode["reward"] for episode in lines(tmp_path / "out/episodes.jsonl")]
+    assert rewards == [None if "env" in how else 1, 1, 1, 1]  # a call that hangs costs only itself
+
+
+def test_a_reward_with_no_main_thread_is_warned_of_once(tiny, capsys):
+    scripted(tiny, ["a"], reward=[lambda completions: [1]])
+    assert capsys.readouterr().err.count("does not run on a main thread") == 1
 
 
 def test_a_file_that_is_opened_on_import_is_opened_once(judge, tmp_path):
@@ -142,7 +191,7 @@ def test_a_file_that_is_opened_on_import_is_opened_once(judge, tmp_path):
 def test_a_reward_sees_what_its_task_left_in_their_file_and_through_a_decorator(judge):
     source = """
         from tandem_rl.tasks import Task
-        seen = []
+        seen = []  # A sparse signal.
         class T(Task):
             def step(self, reply): seen.append(reply)
         def f(n): return [len(seen)]

@@ -1,6 +1,6 @@
 import pytest
 
-from tandem_rl.run.charts import Charts
+from tandem_rl.addons.charts import Charts
 
 pytestmark = pytest.mark.peers
 

@@ -14,14 +14,16 @@ from test_comms import HELLO, frame
 
 import comms
 from comms import Message, RefusedError
-from tandem_rl import episode, user_code
+from tandem_rl import episode
+from tandem_rl.addons.user_code import importing as user_code
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.data import problems
+from tandem_rl.joining import Connection
 from tandem_rl.scheduling import dispatch
 from tandem_rl.scheduling import server as serving
-from tandem_rl.scheduling.joining import Joiner
+from tandem_rl.scheduling.tickets import Tickets
 from tandem_rl.scheduling.weights import Publisher
+from tandem_rl.tasks import problems
 
 
 @pytest.fixture
@@ -33,11 +35,10 @@ def serve():
         server = OPEN.enter_context(
             contextlib.closing(serving.Server("127.0.0.1:0", timeout, print))
         )
-        rows, code = problems.training(config), user_code.fingerprints(config)
-        job = dispatch.Job(config, rows, None, code, {"vocab_size": 10}, {}, "float32", "")
-        dispatcher = dispatch.Dispatcher(
-            server, Publisher({"base": np.ones(3, np.float32)}), job, 0, config.max_steps
-        )
+        job = dispatch.Job(config, user_code.fingerprints(config), {}, 10, {}, "float32", "")
+        tickets = Tickets(config, problems.training(config), None, 0, config.max_steps)
+        publisher = Publisher({"base": np.ones(3, np.float32)})
+        dispatcher = dispatch.Dispatcher(server, publisher, job, tickets)
         dispatcher.publish(0, weights or {"w": np.zeros(5000, np.float32)})
         server.start(dispatcher.hear)
         return server, dispatcher
@@ -112,6 +113,8 @@ def test_deltas_go_to_current_workers_and_full_copies_to_new_ones(serve):
         (group(tokens=np.int32([1, 2])), "shape"),
         (group(mask=np.uint8([1, 0, 1])), "mask"),
         (group(logprobs=np.float32([0, 0, np.nan])), "finite"),
+        (group(branches=[[2, 2]]), "must follow an earlier token"),
+        (group(branches=[[2, -1]]), "or be a prompt"),
         (group(reward="1"), "reward"),
         (group(status="fine"), "status"),
         (group(messages=json.loads('[{"a": ' * 300 + "1" + "}]" * 300)), "nested"),
@@ -230,7 +233,7 @@ def test_a_worker_that_pings_but_never_answers_shares_its_ticket(serve, monkeypa
 def test_a_link_that_always_breaks_backs_off_and_holds_no_ticket(serve):
     server, dispatcher = serve(weights={"w": np.ones(10**6, np.float32)})
     link = OPEN.enter_context(contextlib.closing(Proxy(server.address, most_bytes=10**5)))
-    joiner, pauses = Joiner(Config(trainer=link.address)), []
+    joiner, pauses = Connection(Config(trainer=link.address)), []
 
     def pause(seconds):
         pauses.append(seconds)
@@ -245,7 +248,7 @@ def test_a_link_that_always_breaks_backs_off_and_holds_no_ticket(serve):
 
 def test_a_worker_that_has_joined_outlasts_many_damaged_handshakes(serve):
     server, _ = serve()
-    joiner, joins = Joiner(Config(trainer=server.address)), []
+    joiner, joins = Connection(Config(trainer=server.address)), []
     connect, damaged = comms.Client, iter([False, *[True] * 5, False])
 
     def sometimes_damaged(*args, **options):
@@ -265,7 +268,7 @@ def test_a_worker_that_has_joined_outlasts_many_damaged_handshakes(serve):
 
 
 def test_a_run_ends_with_the_workers_error_only_after_a_long_outage(serve, monkeypatch):
-    monkeypatch.setattr("tandem_rl.run.patience.FIRST_OUTAGE_SECS", 1)
+    monkeypatch.setattr("tandem_rl.scheduling.tickets.FIRST_OUTAGE_SECS", 1)
     server, dispatcher = serve()
     client, _, order = join(server)
     started = time.monotonic()
@@ -289,7 +292,9 @@ def test_a_different_helper_file_is_refused_and_a_fork_is_warned_of(serve, tmp_p
         (tmp_path / host / "reward.py").write_text("from helper import score")
         (tmp_path / host / "helper.py").write_text(f"score = lambda **row: [{value}]")
     server, _ = serve(reward=(f"{tmp_path}/a/reward.py:score",))
-    same, other = (Joiner(Config(reward=(f"{tmp_path}/{h}/reward.py:score",)))._hello for h in "ab")
+    same, other = (
+        Connection(Config(reward=(f"{tmp_path}/{h}/reward.py:score",)))._hello for h in "ab"
+    )
     with pytest.raises(RefusedError, match=r"helper\.py"):
         Client(server.address, other)
     Client(server.address, same)

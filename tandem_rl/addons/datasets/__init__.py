@@ -1,0 +1,5 @@
+"""Datasets that are not built in: files, the hub and rows from Python."""
+
+from tandem_rl.addons.datasets.loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,118 @@
+"""From a dataset's rows to problems. Every row is checked, and an error names its place."""
+
+import contextlib
+
+from tandem_rl.addons import literals
+from tandem_rl.addons.datasets import columns, layouts, sources
+from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
+from tandem_rl.console import UserError, one_line, warn
+from tandem_rl.optional import addon
+from tandem_rl.rewards.numeric import is_plain
+from tandem_rl.tasks.problems import Problems, Row, Split
+
+
+def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problems:
+    chosen = {"prompt": c.prompt_column, "answer": c.answer_column}
+    in_template = [path for path in columns.PLACEHOLDER.findall(c.prompt_template) if path]
+    # Some sets of conversations also have a `prompt`, which is only their first message.
+    usual = {"prompt": "conversation" if learns_from == "rows" else "prompt", "answer": "answer"}
+    known = {name for role in usual.values() for name in " ".join(columns.USUAL[role]).split()}
+    known |= {columns.plain(column) for column in [*chosen.values(), *in_template] if column}
+    used = {"prompt": in_template} if in_template else {}
+    roles = [role for role in chosen if role not in used]
+    # A task of the user's own gets the columns as they are, as does a template.
+    builds_prompt = c.task in HARMLESS_TASKS and not c.prompt_template
+    places, rows, options = [], [], []
+    parts: list[str] = []  # further columns that the prompt is from
+    try:
+        for place, row in sources.read(name, c, split, lambda cell: columns.plain(cell) in known):
+            places.append(place)
+            rows.append(row)
+            for role in roles:
+                if column := columns.find(row, role, chosen[role], usual[role]):
+                    row[role] = row[column]
+                    used[role] = [column]
+            if isinstance(text := row.get("prompt"), str) and text[:1] == "[" and '"role"' in text:
+                with contextlib.suppress(ValueError):  # `_complete` says what is wrong with it
+                    row["prompt"] = literals.from_json(text)
+        if not rows:
+            raise UserError(f"{name} has no rows; it needs a problem on each")
+        # A run knows its dataset by a hash of the rows at this point, so later changes go below.
+        part = getattr(c, split.flag)
+        problems = Problems(f"{name}[{part}]" if part else name, rows)
+        for place, row in zip(places, rows, strict=True):  # noqa: B007
+            _complete(row, c, used)
+            if builds_prompt:
+                if not c.prompt_column:
+                    layouts.add_story(row, parts)
+                options.append(layouts.options_of(row, parts))
+            if row.get("prompt") or c.task in HARMLESS_TASKS:
+                row["prompt"] = columns.prompt(row["prompt"])
+        place = name
+        if any(options):
+            layouts.add_options(rows, options)
+        if parts:
+            used["prompt"] = list(dict.fromkeys([*used.get("prompt", ()), *parts]))
+    except UserError:
+        raise
+    except ValueError as error:
+        raise UserError(f"{place}: {error}") from None
+    problems.used = used
+    problems.columns = list(dict.fromkeys([*problems.columns, *used]))
+    if c.task == "swe":
+        addon("swe").skip_unstated(problems, places)
+    elif c.task in HARMLESS_TASKS and "task" in c.reward_names:
+        _check_answers(problems, places, c.task, needed=learns_from == "rewards")
+    return problems
+
+
+def _complete(row: Row, c: Config, used: dict[str, list[str]]) -> None:
+    paths = {"prompt": c.prompt_column, "answer": c.answer_column}
+    if not c.answer_column and used.get("answer") != ["answer"] and "reward_model" in row:
+        with contextlib.suppress(ValueError):
+            row["answer"] = columns.at(row, columns.VERL_ANSWER)
+            used["answer"] = [columns.VERL_ANSWER]
+    for role, path in paths.items():
+        if "." in path and not columns.find(row, role, path):
+            row[role] = columns.at(row, path)
+            used[role] = [path]
+    if c.answer_column and isinstance(answer := row.get("answer"), dict):
+        row["answer"] = answer.get("ground_truth", answer)
+    is_repair = c.task == "swe" or "docker_image" in row  # the task may be a user's subclass
+    if is_repair and row.get("expected_output_json") and not c.prompt_column:
+        row["prompt"] = None  # R2E-Gym's is what its issue was written from, and holds the fix
+    if c.prompt_template:
+        row["prompt"] = columns.filled(c.prompt_template, row)
+    if "prompt" not in row and c.task in HARMLESS_TASKS:
+        raise ValueError(f"no prompt column among {list(row)!s:.300}; name it with --prompt_column")
+
+
+def _why_ungradable(answer: object, task: str) -> str:
+    if answer in (None, ""):
+        return "is empty"
+    if task == "exact" or is_plain(answer):
+        return ""
+    return addon("symbolic").why_ungradable(answer)
+
+
+def _check_answers(problems: Problems, places: list[str], task: str, needed: bool) -> None:
+    """Skips the rows that nothing can grade. If answers are not needed, those go unscored."""
+    if needed and "answer" not in problems.used:
+        raise UserError(
+            f"{places[0]}: no answer column among {problems.columns!s:.300}; name it with "
+            "--answer_column, or give a --reward"
+        )
+    reasons = [_why_ungradable(row.get("answer"), task) for row in problems.rows]
+    bad = [number for number, reason in enumerate(reasons) if reason]
+    if not needed:
+        for number in bad:
+            problems.rows[number]["answer"] = None
+    elif bad:
+        problems.usable = [number for number, reason in enumerate(reasons) if not reason]
+        first = f"The first is {places[bad[0]]}: the answer {one_line(reasons[bad[0]])}"
+        count = f"{len(bad)} of the {len(places)} rows of {problems.name} cannot be graded"
+        if len(bad) > len(problems):
+            raise UserError(
+                f"{count}. {first}. Or choose another --answer_column, or give a --reward"
+            )
+        warn(f"{count}, so they are skipped. {first}")

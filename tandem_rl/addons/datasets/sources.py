@@ -1,0 +1,84 @@
+"""From what --dataset names to rows. Whatever is not a plain file is left to `datasets`."""
+
+import glob
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tandem_rl.addons.datasets import tables
+from tandem_rl.config import Config, Given
+from tandem_rl.console import UserError, say
+from tandem_rl.tasks.problems import Row, Split
+
+
+def read(
+    name: str, c: Config, split: Split, is_known: Callable[[str], bool]
+) -> Iterator[tuple[str, Row]]:
+    """Yields each row, with where it is."""
+    if isinstance(name, Given):
+        yield from _numbered(name, _split_of(name, name.value, c, split))
+        return
+    path = Path(name).expanduser()
+    matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    for each in matches or [path]:
+        if each.is_file() and each.suffix.lower() in tables.SUFFIXES:
+            _split_of(name, None, c, split)
+            yield from ((f"{each}, line {n}", row) for n, row in tables.read(each, is_known))
+        else:
+            yield from _numbered(each, _split_of(name, _loaded(each, c.dataset_config), c, split))
+
+
+def _numbered(name: object, rows: Any) -> Iterator[tuple[str, Row]]:
+    if unread := tables.UNREAD & {*(getattr(rows, "column_names", None) or ())}:
+        rows = rows.remove_columns(sorted(unread))
+    # A Dataset may be a selection of the rows in its table.
+    table: Any = getattr(rows, "data", None)
+    if hasattr(table, "nbytes") and len(rows) * table.nbytes > len(table) * tables.MAX_FILE_BYTES:
+        raise UserError(f"{name} is over the limit of 2 GiB; train on a sample of it")
+    return ((f"{name}, row {n}", row) for n, row in tables.from_python(rows))
+
+
+def _split_of(name: str, found: Any, c: Config, split: Split) -> Any:
+    chosen = getattr(c, split.flag)
+    if not isinstance(found, Mapping):
+        if chosen:
+            raise UserError(f"{name} has no splits; drop --{split.flag}")
+        return found
+    for each in [chosen] if chosen else [*split.usual, *(found if len(found) == 1 else ())]:
+        if each in found:
+            return found[each]
+    raise UserError(f"{name} has the splits {list(found)}; choose one with --{split.flag}")
+
+
+def _loaded(path: Path, configuration: str) -> Any:
+    kinds = [suffix.lower() for suffix in path.suffixes]
+    packed = kinds[-1:] in ([".gz"], [".zst"], [".bz2"], [".xz"]) and {*kinds} & {*tables.SUFFIXES}
+    if path.is_file() and not packed and kinds[-1:] != [".arrow"]:
+        raise UserError(
+            f"{path}: save the dataset as one of {', '.join(tables.SUFFIXES)} or .arrow"
+        )
+    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path)) and path.suffix.lower() not in (
+        *tables.SUFFIXES,
+        ".arrow",
+        ".gz",
+    )
+    if not path.exists() and not on_hub:
+        raise UserError(f"there is no file {path}; check the dataset's path")
+    what = str(path) if path.exists() else f"there is no file {path}, and as a hub name it"
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(f"{what} needs the datasets library: install Tandem's data extra") from None
+    try:
+        if path.is_file():
+            kind = "arrow" if not packed else "csv" if {*kinds} & {".csv", ".tsv"} else "json"
+            options = {"sep": "\t"} if ".tsv" in kinds else {}
+            return datasets.load_dataset(kind, data_files=str(path), split="train", **options)
+        if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
+            return datasets.load_from_disk(path)
+        say(f"loading {path} with the datasets library")
+        return datasets.load_dataset(str(path), configuration or None)
+    except Exception as error:  # its errors share no narrower base class
+        hint = " Choose one with --dataset_config" if "Config" in str(error) else ""
+        raise UserError(f"{what} cannot be loaded: {error!s:.600}{hint}") from None

@@ -1,0 +1,119 @@
+"""A written conversation, as the episode that would have played it. For examples/supervised.py."""
+
+import json
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from tandem_rl.addons.agents import completions
+from tandem_rl.addons.agents.completions import Json
+from tandem_rl.addons.datasets import columns
+from tandem_rl.addons.tools import parsing, schemas
+from tandem_rl.config import Config
+from tandem_rl.console import UserError, one_line, say, warn
+from tandem_rl.episode import Episode
+from tandem_rl.hub.chat import Chat, Messages
+from tandem_rl.run.preview import shortened
+from tandem_rl.tasks.problems import Problems
+from tandem_rl.tasks.task import Task, with_system
+
+
+def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
+    """The messages, and the tools that the chat template is to describe."""
+    given = Task().reset(row)
+    reply = next(filter(None, map(row.get, ("completion", "output", "response"))), None)
+    if reply and given[-1]["role"] != "assistant":  # as TRL and Alpaca have them
+        is_text = isinstance(reply := columns.prompt(reply), str)
+        given = [*given, *([{"role": "assistant", "content": reply}] if is_text else reply)]
+    messages = [_as_spoken(message, chat.thinking) for message in given]
+    if next((m["role"] for m in messages if m["role"] != "system"), "") == "assistant":
+        raise ValueError("the assistant speaks first")
+    if not any(m["role"] == "assistant" and m.get("weight", 1) for m in messages):
+        raise ValueError("there is no reply to learn")
+    messages = with_system(messages, c.system_prompt or row.get("system") or "")
+    listed = columns.structured(_without_nulls(row.get("tools") or []))
+    listed = [listed] if isinstance(listed, dict) else listed
+    tools = [x if "function" in x else {"type": "function", "function": {**x}} for x in listed]
+    if not chat.knows_tools or c.tool_format == "function":
+        return schemas.with_manual(schemas.as_text(messages), tools), []
+    return messages, tools
+
+
+def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
+    """A few rows that cannot be read cost only themselves."""
+    usable, first = [], ""
+    for number in rows.usable:
+        try:
+            messages, tools = read(chat, c, rows[number])
+            chat.rendered(messages, tools)  # the template may refuse them
+            usable.append(number)
+        except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
+            first = first or (
+                f"row {number} needs messages in which the assistant replies, and any tools and "
+                f"calls in OpenAI's form ({one_line(repr(error)):.200})"
+            )
+    rows.usable = usable
+    if rows.skipped >= len(usable):
+        raise UserError(f"{rows.skipped} rows of {rows.name} cannot be used: {first}")
+    if first:
+        warn(f"{rows.skipped} rows of {rows.name} are skipped: {first}")
+
+
+def _as_spoken(given: Json, may_think: bool) -> Json:
+    given = _without_nulls(given)
+    message = completions.plain(given | {"tool_calls": columns.structured(given.get("tool_calls"))})
+    if given.get("weight") == 0:
+        message["weight"] = 0  # the reply is read, but not learned
+    elif given.get("weight") not in (None, 1):
+        raise ValueError("a weight must be 0 or 1")
+    if any(not call.error for call in parsing.parse(message["content"]).calls):
+        message.pop("tool_calls", None)  # as in episodes.jsonl, its text has the calls already
+    if may_think and (thought := given.get("reasoning_content")):
+        message["content"] = f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"
+    return message
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every tool the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+
+
+def as_sampled(chat: Chat, message: Json, before: str) -> list[int]:
+    """The tokens that a model would sample to make this reply, its end token included."""
+    calls = [call["function"] for call in message.get("tool_calls") or []]
+    text = chat.as_written(message)
+    # Templates may drop a reply's thinking, and SmolLM3's leaves calls to its content.
+    if text is None or not all(call["name"] in text for call in calls):
+        written = [f"<tool_call>\n{json.dumps(x, ensure_ascii=False)}\n</tool_call>" for x in calls]
+        content = message["content"].removeprefix(chat.opened_thought)
+        text = chat.hidden("\n".join(filter(None, [content, *written])))
+    # Some tokenizers put a space at the start of a text. A reply is not the start of one.
+    lead, led = chat.encode(before), chat.encode(before + text)
+    tokens = led[len(lead) :] if led[: len(lead)] == lead else chat.encode(text)
+    ends = [i for i, token in enumerate(tokens) if token in chat.files.end_tokens]
+    return (
+        tokens[: ends[0] + 1] if ends else [*tokens, chat.end_of_turn() or chat.files.end_tokens[0]]
+    )
+
+
+def as_episode(chat: Chat, messages: Messages, tools: list[Json]) -> Episode:
+    episode, told = Episode(messages=messages), Messages()
+    for message in messages:
+        if message["role"] != "assistant":
+            told.append(message)
+            continue
+        episode.append((chat.observation if len(episode.tokens) else chat.prompt)(told, tools))
+        told = []
+        reply = as_sampled(chat, message, before=chat.text(episode.tokens[-2:].tolist()))
+        episode.append(reply, logprobs=[0.0] * len(reply) if message.get("weight", 1) else None)
+    return episode
+
+
+def show_learned(chat: Chat, episode: Episode) -> None:
+    parts = np.split(episode.tokens, np.flatnonzero(np.diff(episode.mask)) + 1)
+    texts = [chat.text(part.tolist()) for part in parts]
+    marked = "".join(f"[[{text}]]" if i % 2 else text for i, text in enumerate(texts))
+    say(f"the first row, of which the [[marked]] parts are learned:\n  {shortened(marked)!r}")

@@ -1,0 +1,93 @@
+"""LoRA adapters (Hu et al. 2021): every projection W acts as W + scale * B @ A."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tandem_rl.console import UserError
+from tandem_rl.hub.pretrained import ADAPTER_FILES, Pretrained
+from tandem_rl.hub.tensor_files import TensorFiles, Tensors, read_json, write_tensors
+from tandem_rl.model.families import PROJECTIONS, Architecture
+
+WEIGHTS, CONFIG = ADAPTER_FILES
+# PEFT's options that change what the stored matrices mean.
+_UNSUPPORTED = (
+    "use_dora rank_pattern alpha_pattern layer_replication alora_invocation_tokens".split()
+)
+
+
+def _pair(name: str) -> tuple[str, str]:
+    stem = name.removesuffix(".weight")
+    return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
+
+
+def shapes(arch: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
+    adapters: dict[str, tuple[int, ...]] = {}
+    for name, shape in arch.shapes().items():
+        if name.endswith("_proj.weight"):
+            a, b = _pair(name)
+            adapters[a], adapters[b] = (rank, shape[1]), (shape[0], rank)
+    return adapters
+
+
+def initial(arch: Architecture, rank: int, seed: int) -> Iterator[tuple[str, np.ndarray]]:
+    """B is zero, so training starts from the base model."""
+    rng = np.random.default_rng(seed)
+    for name, shape in shapes(arch, rank).items():
+        yield (
+            name,
+            rng.uniform(-1, 1, shape) / shape[1] ** 0.5 if "lora_A" in name else np.zeros(shape),
+        )
+
+
+def merged(
+    base: Tensors, adapters: dict[str, np.ndarray], scale: float
+) -> Iterator[tuple[str, np.ndarray]]:
+    for name, tensor in base:
+        a, b = _pair(name)
+        if a in adapters:
+            tensor = tensor.astype(np.float32) + scale * (adapters[b] @ adapters[a])
+        yield name, tensor
+
+
+def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float]:
+    """PEFT's adapters, and their scale."""
+    config = read_json(folder / CONFIG)
+    odd = [name for name in _UNSUPPORTED if config.get(name)]
+    if config.get("peft_type") != "LORA":
+        odd.append(str(config.get("peft_type")))
+    start = config.get("init_lora_weights", True)  # some ways to start also change the base
+    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+        odd.append(start)
+    if not odd:
+        stored, prefix = TensorFiles(folder, WEIGHTS), "base_model.model."
+        possible, names = shapes(arch, config["r"]), [n.removeprefix(prefix) for n in stored.where]
+        odd = [name for name in names if name not in possible]
+    if odd:
+        raise UserError(
+            f"the adapter {folder} uses {odd[0]}; merge it with PEFT's merge_and_unload"
+        )
+    adapters = stored.each({name: possible[name] for name in names}, prefix)
+    scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+    return {name: tensor.astype(np.float32) for name, tensor in adapters}, scale
+
+
+def export(folder: Path, adapters: dict[str, np.ndarray], base: Pretrained, scale: float) -> None:
+    """Writes the adapters as PEFT stores them, under the names that the base model has there."""
+    multimodal = base.is_multimodal
+    stem = "model.language_model" if multimodal else "model"
+    rank = next(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
+    named = ((f"base_model.model.{n.replace('model', stem, 1)}", x) for n, x in adapters.items())
+    write_tensors(folder, named, stem="adapter_model")
+    description = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": scale * rank,
+        "target_modules": f"{stem}.*({'|'.join(PROJECTIONS)})" if multimodal else PROJECTIONS,
+    }
+    (folder / CONFIG).write_text(json.dumps(description, indent=2))

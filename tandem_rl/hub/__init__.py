@@ -1,0 +1,1 @@
+"""Published checkpoints, their tokenizers and their chat templates."""

@@ -1,0 +1,1 @@
+"""The sampler: continuous batching, the decode loop and the cache."""

@@ -1,0 +1,71 @@
+"""Problem sets that need no download. Each function gives (training rows, held-out rows)."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from tandem_rl.optional import addon
+
+Rows = list[dict[str, Any]]
+HELD_OUT = 128
+
+
+def _split_pairs(numbers: range) -> tuple[list[list[int]], list[list[int]]]:
+    """Each unordered pair lands on one side, so a held-out 31 + 37 is never trained as 37 + 31."""
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
+    pairs = list(itertools.combinations_with_replacement(numbers, 2))
+    drawn = [rng.permutation(pairs[i]).tolist() for i in rng.permutation(len(pairs))]
+    return drawn[HELD_OUT:], drawn[:HELD_OUT]
+
+
+def sums() -> tuple[Rows, Rows]:
+    train, test = (
+        [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+        for pairs in _split_pairs(range(10, 50))
+    )
+    return train, test
+
+
+def products() -> tuple[Rows, Rows]:
+    """In words, because a bare "a * b" only needs the calculator task's example to be copied."""
+    wordings = itertools.cycle(
+        [
+            "A crate holds {} pears. How many pears are in {} crates?",
+            "Multiply {} by {}.",
+            "A hall has {} rows of {} seats. How many seats is that?",
+            "Find the product of {} and {}.",
+        ]
+    )
+    train, test = (
+        [{"prompt": next(wordings).format(a, b), "answer": str(a * b)} for a, b in pairs]
+        for pairs in _split_pairs(range(12, 100))
+    )
+    return train, test
+
+
+def comparisons() -> tuple[Rows, Rows]:
+    """A reply is one token, so neither length nor format can win. Half of each set is true."""
+    examples = [(72, 35), (18, 64), (41, 93), (56, 27)]
+    opening = [{"role": "system", "content": "Is it true? Reply yes or no."}]
+
+    def row(a: int, b: int) -> dict[str, Any]:
+        asked = [*opening, {"role": "user", "content": f"{a} > {b}"}]
+        return {"prompt": asked, "answer": "yes" if a > b else "no"}
+
+    for example in examples:
+        shown = row(*example)
+        opening = [*shown["prompt"], {"role": "assistant", "content": shown["answer"]}]
+    pairs = list(itertools.combinations(range(10, 100), 2))
+    pairs = [pairs[i] for i in np.random.RandomState(0).permutation(len(pairs))]
+    pairs.sort(key=lambda pair: pair in examples or pair[::-1] in examples)  # none is held out
+    rows = [row(*(pair if i % 2 else pair[::-1])) for i, pair in enumerate(pairs)]
+    return rows[200:], rows[:200]
+
+
+def repairs() -> tuple[Rows, Rows]:
+    """A few small broken repositories for the swe task. There are too few to hold any out."""
+    return addon("swe").builtin_rows(), []
+
+
+SETS = {"sums": sums, "products": products, "compare": comparisons, "repairs": repairs}
