@@ -287,7 +287,7 @@ class Sampler:
         """Each new shape costs a compilation, so small savings are passed up."""
         length = self._rounded(max(map(self._needs, resident), default=1))
         slots = bucket(len(resident), min(self.model.sizes.slot_unit, self._slots))
-        if any(s.slot is not None for s in resident) and slots <= self._cache.slots < 4 * slots:
+        if any(s.slot is not None for s in resident) and slots <= self._cache.slots < 2 * slots:
             slots = self._cache.slots
         slots = min(slots, self.capacity // length)
         # Plain attention reads the whole cache, so that grows by stages, unless it is tiny.
@@ -302,7 +302,7 @@ class Sampler:
         holders, now = {s for s in self._sequences if s.slot is not None}, self._cache
         too_small = len(resident) > now.slots or max(map(self._needs, resident)) > now.length
         rows = math.prod(self._shape_for(resident)) * (2 if holders else 1.4)
-        return too_small or rows < now.slots * now.length or not holders <= set(resident)
+        return too_small or rows <= now.slots * now.length or not holders <= set(resident)
 
     def _reshape(self, resident: list[Sequence]) -> None:
         slots, length = self._shape_for(resident)
