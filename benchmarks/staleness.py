@@ -1,6 +1,6 @@
 """What staleness buys when one group of each step is far longer than the rest.
 
-    python benchmarks/staleness.py [--width 32] [--layers 2] [--length 512] [--overlong_filter]
+    python benchmarks/staleness.py [--width 512] [--layers 4] [--length 256] [--overlong_filter]
 
 The model has random weights, but for a rule that its prompt's last letter sets: after L it never
 stops, and after S it soon does. An epoch is one step, so every step has one long group.
@@ -17,7 +17,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 from watch import REWARDS, watch, write_rows
 
-STEPS, WARM_UP = 20, 8
+STEPS, WARM_UP = 36, 16
 
 
 def write_model(folder: Path, width: int, layers: int) -> Path:
@@ -38,7 +38,7 @@ def write_model(folder: Path, width: int, layers: int) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in ("width", 32), ("layers", 2), ("length", 512):
+    for name, default in ("width", 512), ("layers", 4), ("length", 256):
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--overlong_filter", action="store_true", help="do not train on it")
     args = parser.parse_args()
