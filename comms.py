@@ -33,7 +33,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, dataclass_transform
 
 import ml_dtypes
 import numpy as np
@@ -49,8 +49,11 @@ _KINDS: dict[str, type] = {}
 class Named:
     """A dataclass. On the wire its name is the header's "kind", and its fields are the rest."""
 
+    kind: ClassVar[str]
+
     def __init_subclass__(cls) -> None:
-        _KINDS[cls.__name__.lower()] = dataclass(cls)
+        cls.kind = cls.__name__.lower().removesuffix("message")
+        _KINDS[cls.kind] = dataclass(cls)
 
 
 # The conversation. A field with a default is optional, and unknown fields are ignored.
@@ -80,12 +83,12 @@ class Tensor(Named):
     crc32: int | None = None  # of the result of those changes
 
 
-class Weights(Named):
+class WeightsMessage(Named):
     version: int  # the tensors so far are this version
     arrays: dict  # empty on the wire; Client fills it with all of them
 
 
-class Ticket(Named):
+class TicketMessage(Named):
     ticket: int
     problem: dict
     episodes: int
@@ -100,7 +103,7 @@ class Ready(Named):
     thinking: Any
 
 
-class Group(Named):
+class GroupMessage(Named):
     ticket: int
     version: int
     episodes: list  # none, if the prompt is too long
@@ -144,30 +147,33 @@ class RefusedError(OSError):
 def unnamed(message: Named | Message) -> Message:
     if isinstance(message, Message):
         return message
-    header = {"kind": type(message).__name__.lower(), **vars(message)}
+    header = {"kind": message.kind, **vars(message)}
     return Message(header, header.pop("arrays", {}))
 
 
 def named(message: Message) -> Any:
     """Checks a message against its type above, and returns it as that type."""
-    name, given = message.header["kind"], message.header | {"arrays": message.arrays}
+    name = message.header["kind"]
+    given = message.header | {"arrays": message.arrays}
     if name not in _KINDS:
         raise ProtocolError(f"no such message as {name!a:.40} is expected")
     values = {field.name: given.get(field.name, field.default) for field in fields(_KINDS[name])}
     for field in fields(_KINDS[name]):
-        value, kind = values[field.name], field.type
+        value = values[field.name]
+        kind = field.type
         if value is MISSING or not (kind is Any or isinstance(value, kind)):  # type: ignore[arg-type]
             raise ProtocolError(f"bad {name} message: it lacks {field.name!r} of the right type")
     return _KINDS[name](**values)
 
 
 def patched(old: np.ndarray | None, tensor: Tensor) -> np.ndarray:
-    """The tensor after this message. `old` is untouched: episodes may still be using it."""
+    """The tensor after this message. `old` is not changed, because the sampler may be using it."""
     if "gaps" not in tensor.arrays:
         return tensor.arrays["values"]
     at = np.cumsum(tensor.arrays["gaps"], dtype=np.int64)
     if old is not None and at[-1] < old.size:
-        new, bits = _buffer(old.nbytes), f"u{old.itemsize}"
+        new = _buffer(old.nbytes)
+        bits = f"u{old.itemsize}"
         new[:] = np.ravel(old).view(np.uint8)
         new.view(bits)[at] = tensor.arrays["values"].view(bits)
         if crc32(new.data) == tensor.crc32:
@@ -181,7 +187,10 @@ def patched(old: np.ndarray | None, tensor: Tensor) -> np.ndarray:
 VERSION = 1
 _PREFIX = struct.Struct("!4sHI")
 _DTYPES = {np.dtype(t).name: np.dtype(t) for t in ("uint8", "int32", "float32", ml_dtypes.bfloat16)}
-_FROM_STRANGER, _FROM_WORKER, _FROM_TRAINER = (4096, 0), (2**26, 2**28), (2**27, 2**34)  # bytes
+# The most bytes in a frame's header, and in its arrays.
+_FROM_STRANGER = (4096, 0)
+_FROM_WORKER = (2**26, 2**28)
+_FROM_TRAINER = (2**27, 2**34)
 
 
 def _encode(message: Message, checked: bool = False) -> Iterable[bytes | memoryview]:
@@ -303,7 +312,7 @@ def greet_worker(link: "Link", key: bytes, timeout: float) -> None:
 
 
 def greet_trainer(link: "Link", key: bytes, checked: bool) -> None:
-    nonces = link.read().header.get("nonce"), _CHECKED * checked + secrets.token_hex(16)
+    nonces = link.read().header.get("nonce"), (_CHECKED if checked else "") + secrets.token_hex(16)
     proof = _proof(key, "worker", nonces)
     link.write(Message({"kind": "proof", "nonce": nonces[1], "proof": proof}))
     answer = link.read().header
@@ -332,7 +341,9 @@ class Link:
     def __init__(self, sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         sock.settimeout(HANDSHAKE_SECS)
-        self.socket, self.limits, self.checked = sock, _FROM_STRANGER, False
+        self.socket = sock
+        self.limits = _FROM_STRANGER
+        self.checked = False
         self.deadline = time.monotonic() + HANDSHAKE_SECS
         # Iterables, so that what to send can be decided when its turn comes.
         self.outbox: queue.SimpleQueue[Iterable] = queue.SimpleQueue()
@@ -341,7 +352,8 @@ class Link:
 
     def trust(self, limits: tuple[int, int], timeout: float, nonces: tuple) -> None:
         self.checked = all(str(nonce).startswith(_CHECKED) for nonce in nonces)
-        self.limits, self.deadline = limits, math.inf
+        self.limits = limits
+        self.deadline = math.inf
         self.socket.settimeout(timeout)
         self.writer = spawn(self._write_all, timeout / 5)
 
@@ -420,7 +432,8 @@ class Client:
     """
 
     def __init__(self, address: str, hello: dict[str, Any], checked: bool = True) -> None:
-        key, self.has_weights = secret(), False
+        key = secret()
+        self.has_weights = False
         self._link = Link(socket.create_connection(split_address(address), HANDSHAKE_SECS))
         self._inbox: queue.SimpleQueue[Message | BaseException] = queue.SimpleQueue()
         try:
@@ -462,11 +475,11 @@ class Client:
                     case Tensor(name) as tensor:
                         old = tensors[name].result() if name in tensors else None
                         tensors[name] = cores.submit(patched, old, tensor)
-                    case Weights():
+                    case WeightsMessage():
                         whole = {name: tensor.result() for name, tensor in tensors.items()}
                         self.has_weights = True
                         self._inbox.put(Message(message.header, whole))
-                    case Ticket(more=more):
+                    case TicketMessage(more=more):
                         tickets.append(message.header)
                         if not more:  # tickets that were issued together start together
                             self._inbox.put(Message({"kind": "tickets", "tickets": tickets}))

@@ -62,7 +62,7 @@ def long_episode(base: dict[str, Any], cache: str) -> None:
     record, started = episode.Episode(), time.monotonic()
     record.append([1] * 64)
     record.append(np.random.default_rng(0).integers(0, 49152, 8128).tolist(), [-10.0] * 8128)
-    batch = trainer_worker.MiniBatch(learner, metrics.Tally())
+    batch = trainer_worker.MiniBatch(learner, metrics.Metrics())
     batch.add([trainer_worker.Example(record, 1.0)])
     learner.update(batch.finish(), 1e-6, True)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9

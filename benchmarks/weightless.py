@@ -51,10 +51,10 @@ class Timed(sampler.Sampler):
 
     def _round(self) -> float | None:
         before, started = [bool(r.queued) for r in self._asking()], time.thread_time()
-        patience = super()._round()
+        timeout = super()._round()
         if before and all(before) and len(self._asking()) == len(before):
             self.seconds.append(time.thread_time() - started)
-        return patience
+        return timeout
 
 
 def host_time(folder: Path) -> None:
@@ -62,7 +62,7 @@ def host_time(folder: Path) -> None:
     source = Pretrained(str(folder))
     model = decoder.build(source.arch, devices.first(), "heads", Config())
     weights = decoder.load(model, source.tensors())
-    engine = Timed(model, generation.Rules(()), slots=256)
+    engine = Timed(model, generation.SamplingParams(()), slots=256)
     for context in (256, 1024, 4096):
         engine.seconds = []
         engine.generate(weights, [[1] * (context - 128)] * 256, [0], limit=256)

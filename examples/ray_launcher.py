@@ -86,7 +86,8 @@ def main() -> None:
         work.options(num_gpus=args.worker_gpus).remote(own, board) for _ in range(args.workers)
     ]
 
-    running, failed = [trainer, *workers], 0
+    running = [trainer, *workers]
+    failed = 0
     while trainer in running:
         (done,), running = ray.wait(running)
         try:

@@ -20,7 +20,8 @@ class GuessByTalking(Task):
     """Tandem's text protocol: messages in, a reply out."""
 
     def reset(self, row: dict[str, Any]) -> list[dict[str, str]]:
-        self.secret, self.guess = int(row["answer"]), 0
+        self.secret = int(row["answer"])
+        self.guess = 0
         return [{"role": "user", "content": RULES}]
 
     def step(self, reply: str) -> list[dict[str, str]] | None:
@@ -37,7 +38,8 @@ class GuessWithTools:
     """TRL's environment convention: public methods are tools, described by their docstrings."""
 
     def reset(self, answer: str, **row: Any) -> str:
-        self._secret, self._won = int(answer), False
+        self._secret = int(answer)
+        self._won = False
         return f" The result is my number. {RULES}"  # added to the row's prompt
 
     def guess(self, number: int) -> str:

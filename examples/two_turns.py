@@ -86,7 +86,9 @@ def rows(split: str) -> list[dict[str, str]]:
 
 def report(path: str) -> None:
     """Each turn's accuracy, and how often its reply is one of the two words at all."""
-    problems, firsts, seconds = rows("test"), [], []
+    problems = rows("test")
+    firsts = []
+    seconds = []
     for episode in map(json.loads, Path(path).read_text().splitlines()):
         row = problems[episode["row"]]
         place, verdict = (

@@ -4,7 +4,10 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-FIXED, FREE, LOCAL, OFFLINE = "fixed", "free", "local", "offline"
+FIXED = "fixed"
+FREE = "free"
+LOCAL = "local"
+OFFLINE = "offline"
 SCOPES = {
     FIXED: "the trainer's flags that shape what is learned, and cannot change when a run resumes",
     FREE: "the trainer's flags that may change when a run resumes",
@@ -29,7 +32,8 @@ HARMLESS_TASKS = ("math", "calculator", "exact")  # a worker takes these on the 
 
 _TINY = 1e-30  # as a lower limit: any positive number
 _ALMOST_1 = 1 - 1e-9
-_HUGE, _MONTH = 2**16, 31 * 86400  # more than these is surely a slip of the finger
+_HUGE = 2**16  # a larger count is surely a typing mistake
+_MONTH = 31 * 86400  # and so is a longer time
 
 
 class Given(str):

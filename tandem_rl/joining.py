@@ -13,8 +13,10 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, described, say, warn
 
 # In a row. A flipped bit in the handshake looks like a wrong secret, though hardly after a join.
-REFUSALS_AT_FIRST, REFUSALS = 3, 30
-LONGEST_PAUSE, STEADY_SECS = 30.0, 5.0
+REFUSALS_AT_FIRST = 3
+REFUSALS = 30
+LONGEST_PAUSE = 30.0
+STEADY_SECS = 5.0
 IS_LOCAL = "TANDEM_LOCAL_WORKER"  # in the environment of a worker that its trainer started
 
 
@@ -45,13 +47,16 @@ class Connection:
         self._hello = vars(comms.Hello(2 * own.decode_slots, code.code, own.worker_index, about))
         self._own = own
         self._client: comms.Client | None = None
-        self.stopping, self.has_tried = threading.Event(), threading.Event()
+        self.stopping = threading.Event()
+        self.has_tried = threading.Event()
 
     def work(self, serve: Callable[[comms.Client, comms.Welcome], None]) -> None:
         """Calls `serve` for each connection, until it returns or `stop` is called."""
         pause = 0.0
         while client := self._connect(pause):
-            self._client, last_words, joined = client, [], time.monotonic()
+            self._client = client
+            last_words = []
+            joined = time.monotonic()
             self.has_tried.set()
             try:
                 if client.welcome["kind"] != "done" and not self.stopping.is_set():
@@ -80,8 +85,10 @@ class Connection:
             self._client.close()
 
     def _connect(self, pause: float) -> comms.Client | None:
-        address, started = self._own.trainer, time.monotonic() + pause
-        patience, refusals = 0, 0
+        address = self._own.trainer
+        started = time.monotonic() + pause
+        next_notice = 0
+        refusals = 0
         while not self.stopping.wait(pause):
             try:
                 # A local worker's bytes cross no wire, so it saves the time of checking them.
@@ -91,7 +98,8 @@ class Connection:
                     raise UserError(f"{address}: {error}") from None
             except OSError as error:
                 self.has_tried.set()
-                refusals, waited = 0, time.monotonic() - started
+                refusals = 0
+                waited = time.monotonic() - started
                 if waited > self._own.connect_timeout_secs:
                     raise UserError(
                         f"no trainer answered at {address} in {waited:.0f} s ({error}); "
@@ -99,8 +107,8 @@ class Connection:
                     ) from None
                 # A trainer that is still loading its model listens, but does not answer yet.
                 loading = isinstance(error, TimeoutError) and waited < 20
-                if waited >= patience and not loading:
+                if waited >= next_notice and not loading:
                     say(f"waiting for the trainer at {address} ({error})")
-                    patience += 60
+                    next_notice += 60
             pause = min(1.5 * pause + 0.05, 1)
         return None

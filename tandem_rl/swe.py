@@ -2,4 +2,6 @@
 
 from tandem_rl.optional import addon
 
+__all__ = ["RepairEnv"]
+
 RepairEnv = addon("swe").RepairEnv

@@ -14,7 +14,7 @@ from helpers import (
     SHOP,
     assert_true_logprobs,
     call,
-    make_player,
+    make_runner,
     play,
     script,
     scripted,
@@ -119,14 +119,14 @@ def test_cancelling_interrupts_a_tool_cleans_up_and_starts_no_other_call(tiny):
             events.append("close")
 
     async def cancel_in_mid_step():
-        playing = asyncio.create_task(player.play_group(ticket()))
+        playing = asyncio.create_task(runner.play_group(ticket()))
         while not events:
             await asyncio.sleep(0.01)
         playing.cancel()
         await asyncio.wait([playing])
 
-    player, _ = make_player(tiny, task=Slow)
-    script(player, ["a"])
+    runner, _ = make_runner(tiny, task=Slow)
+    script(runner, ["a"])
     asyncio.run(cancel_in_mid_step())
     release.set()
     time.sleep(0.1)
@@ -134,19 +134,19 @@ def test_cancelling_interrupts_a_tool_cleans_up_and_starts_no_other_call(tiny):
 
 
 def test_the_cache_carries_across_turns(tiny):
-    player, weights = make_player(tiny, task=f"{PLUGINS}:Chatty", max_response_length=200)
-    player.chat.files.end_tokens.extend(range(100, 200))
-    player.sampler.rules = player.sampler.rules._replace(end_tokens=(END, *range(100, 200)))
-    (group,) = play(player, weights, ticket(episodes=4, temperature=0.7))
+    runner, weights = make_runner(tiny, task=f"{PLUGINS}:Chatty", max_response_length=200)
+    runner.chat.files.end_tokens.extend(range(100, 200))
+    runner.sampler.params = runner.sampler.params._replace(end_tokens=(END, *range(100, 200)))
+    (group,) = play(runner, weights, ticket(episodes=4, temperature=0.7))
     assert [len(e.messages) for e in group] == [6] * 4
-    assert_true_logprobs(player, weights, group, 0.7)
+    assert_true_logprobs(runner, weights, group, 0.7)
 
 
 def test_an_enormous_prompt_is_skipped_without_being_tokenized(tiny):
-    player, _ = make_player(tiny)
-    encode, sizes = player.chat.encode, []
-    player.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
-    answer = asyncio.run(player.answer(ticket(prompt="x " * 4_000_000)))
+    runner, _ = make_runner(tiny)
+    encode, sizes = runner.chat.encode, []
+    runner.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
+    answer = asyncio.run(runner.answer(ticket(prompt="x " * 4_000_000)))
     assert answer.episodes == [] and answer.prompt_length > 1024
     assert max(sizes) < 10**5
 
@@ -159,11 +159,11 @@ def test_a_tool_that_returns_megabytes_is_truncated_without_being_tokenized(tiny
         def reward(self):
             return 0
 
-    player, weights = make_player(tiny, task=Flood)
-    script(player, ["a"])
-    encode, sizes = player.chat.encode, []
-    player.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
-    ((episode,),) = play(player, weights, ticket())
+    runner, weights = make_runner(tiny, task=Flood)
+    script(runner, ["a"])
+    encode, sizes = runner.chat.encode, []
+    runner.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
+    ((episode,),) = play(runner, weights, ticket())
     assert (episode.status, len(episode.messages)) == ("truncated", 2)
     assert max(sizes) < 10**5
 
@@ -174,9 +174,9 @@ def test_the_episode_time_limit_stops_decoding_and_time_in_the_queue_does_not_co
     decode = generation.decode
     monkeypatch.setattr(generation, "decode", lambda *x: time.sleep(0.05) or decode(*x))
     limits = {"episode_timeout_secs": 0.4, "max_response_length": 900, "decode_slots": 1}
-    player, weights = make_player(synthetic.write(tmp_path), **limits)
-    player.sampler.rules = generation.Rules(())
-    (group,) = play(player, weights, ticket(episodes=3))  # the last waits for twice the limit
+    runner, weights = make_runner(synthetic.write(tmp_path), **limits)
+    runner.sampler.params = generation.SamplingParams(())
+    (group,) = play(runner, weights, ticket(episodes=3))  # the last waits for twice the limit
     assert all(e.status == "timed_out" and 0 < e.sampled < 100 for e in group)
 
 
@@ -185,10 +185,10 @@ def test_an_environment_that_cannot_start_fails_the_ticket_with_its_error(tiny):
 
 
 def test_the_tool_waits_of_32_episodes_overlap(tiny):
-    player, weights = make_player(
+    runner, weights = make_runner(
         tiny, task=f"{PLUGINS}:Meeting", max_response_length=2, decode_slots=8
     )
-    groups = play(player, weights, *(ticket(n, 8) for n in range(4)))
+    groups = play(runner, weights, *(ticket(n, 8) for n in range(4)))
     assert [e.error for group in groups for e in group] == [None] * 32
 
 
@@ -200,5 +200,5 @@ def test_thinking_is_kept_and_trained_but_calls_nothing(tiny):
 
 
 def test_thinking_warns_if_the_template_ignores_it(tiny, capsys):
-    make_player(tiny, enable_thinking=True)
+    make_runner(tiny, enable_thinking=True)
     assert "--enable_thinking has no effect" in capsys.readouterr().err

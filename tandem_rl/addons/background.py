@@ -14,10 +14,10 @@ from tandem_rl.tasks.calls import ordinary
 
 
 class Background:
-    def __init__(self, function: Callable, *args: Any, patience: float = 0.2) -> None:
-        """`close` waits up to `patience` seconds for it to end."""
+    def __init__(self, function: Callable, *args: Any, timeout: float = 0.2) -> None:
+        """`close` waits up to `timeout` seconds for it to end."""
         self.outcome: Future = Future()
-        self._patience = patience
+        self._timeout = timeout
         self._interrupt: Callable[[], Any] = self._raise_in_thread
         self._thread = threading.Thread(target=self._run, args=[function, *args], daemon=True)
         self._thread.start()
@@ -45,4 +45,4 @@ class Background:
         if not self.outcome.done():
             with contextlib.suppress(RuntimeError):  # its loop has just closed
                 self._interrupt()
-        self._thread.join(self._patience)
+        self._thread.join(self._timeout)

@@ -26,7 +26,9 @@ _PANELS = {
 class Charts:
     def __init__(self, run: Path, redone_from: int | None) -> None:
         """TensorBoard is told to forget any earlier record of the steps from `redone_from` on."""
-        self._run, self._redone_from, self._failing = run, redone_from, set[str]()
+        self._run = run
+        self._redone_from = redone_from
+        self._failing = set[str]()
         self._has_board = bool(find_spec("tensorboardX"))
         self._events: Path | None = None
         self._drawn_at = time.monotonic()
@@ -59,7 +61,8 @@ class Charts:
         from tensorboardX.proto.event_pb2 import Event, SessionLog
         from tensorboardX.record_writer import masked_crc32c
 
-        now, events = time.time(), list[Any]()
+        now = time.time()
+        events = list[Any]()
         if not self._events:
             (self._run / "tensorboard").mkdir(exist_ok=True)
             self._events = self._run / f"tensorboard/events.out.tfevents.{now:.6f}.{os.getpid()}"

@@ -26,7 +26,7 @@ from tandem_rl import signals
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, say
 from tandem_rl.model.placement import Sizes, bucket
-from tandem_rl.model.prefix_tree import Blocks, Layout, Pack, Paths, pad
+from tandem_rl.model.prefix_tree import Blocks, Layout, MicroBatch, Paths, pad
 
 _leads: bool | None = None  # None outside `run`
 _turn = threading.Lock()  # held while process 0 announces a call and makes it
@@ -60,7 +60,9 @@ def run(config: Config, lead: Callable[[], NoReturn], learner_class: type, *tupl
         for number in signals.STOPPING:
             signal.signal(number, lambda number, frame: signal.signal(number, signal.SIG_DFL))
     try:
-        lead() if _leads else sys.exit(_follow(learner_class, *tuples))
+        if _leads:
+            lead()
+        sys.exit(_follow(learner_class, *tuples))
     except SystemExit as end:
         if _leads:
             _turn.acquire()  # for good: nothing may follow this
@@ -98,7 +100,7 @@ def _everywhere(function: Callable, *args: Any) -> Any:
 
 def _follow(learner_class: type, *tuples: type) -> int:
     """What the other processes do. Returns process 0's exit status."""
-    kinds = {k.__name__: k for k in (Config, Sizes, Layout, Pack, Blocks, Paths, *tuples)}
+    kinds = {k.__name__: k for k in (Config, Sizes, Layout, MicroBatch, Blocks, Paths, *tuples)}
     learner = None
     while True:
         stream = io.BytesIO(_broadcast(b""))

@@ -42,7 +42,8 @@ def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
 
 def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
     """A few rows that cannot be read cost only themselves."""
-    usable, first = [], ""
+    usable = []
+    first = ""
     for number in rows.usable:
         try:
             messages, tools = read(chat, c, rows[number])
@@ -91,7 +92,8 @@ def as_sampled(chat: Chat, message: Json, before: str) -> list[int]:
         content = message["content"].removeprefix(chat.opened_thought)
         text = chat.hidden("\n".join(filter(None, [content, *written])))
     # Some tokenizers put a space at the start of a text. A reply is not the start of one.
-    lead, led = chat.encode(before), chat.encode(before + text)
+    lead = chat.encode(before)
+    led = chat.encode(before + text)
     tokens = led[len(lead) :] if led[: len(lead)] == lead else chat.encode(text)
     ends = [i for i, token in enumerate(tokens) if token in chat.files.end_tokens]
     return (
@@ -100,7 +102,8 @@ def as_sampled(chat: Chat, message: Json, before: str) -> list[int]:
 
 
 def as_episode(chat: Chat, messages: Messages, tools: list[Json]) -> Episode:
-    episode, told = Episode(messages=messages), Messages()
+    episode = Episode(messages=messages)
+    told = Messages()
     for message in messages:
         if message["role"] != "assistant":
             told.append(message)

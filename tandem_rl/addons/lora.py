@@ -28,7 +28,8 @@ def shapes(arch: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
     for name, shape in arch.shapes().items():
         if name.endswith("_proj.weight"):
             a, b = _pair(name)
-            adapters[a], adapters[b] = (rank, shape[1]), (shape[0], rank)
+            adapters[a] = (rank, shape[1])
+            adapters[b] = (shape[0], rank)
     return adapters
 
 
@@ -62,8 +63,10 @@ def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float
     if start not in (True, False, "gaussian", "eva", "orthogonal"):
         odd.append(start)
     if not odd:
-        stored, prefix = TensorFiles(folder, WEIGHTS), "base_model.model."
-        possible, names = shapes(arch, config["r"]), [n.removeprefix(prefix) for n in stored.where]
+        stored = TensorFiles(folder, WEIGHTS)
+        prefix = "base_model.model."
+        possible = shapes(arch, config["r"])
+        names = [n.removeprefix(prefix) for n in stored.where]
         odd = [name for name in names if name not in possible]
     if odd:
         raise UserError(

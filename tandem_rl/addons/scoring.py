@@ -14,7 +14,7 @@ from tandem_rl.episode import FORMAT, Episode, rebuilt
 from tandem_rl.hub.pretrained import Pretrained
 from tandem_rl.model import decoder, devices, prefix_tree
 from tandem_rl.model.placement import Model, Weights
-from tandem_rl.run.metrics import Line, Tally
+from tandem_rl.run.metrics import Line, Metrics
 
 
 def logprobs(
@@ -23,12 +23,12 @@ def logprobs(
     """For each episode, an entry for each of its sampled tokens."""
     sequences = [sequence for episode in episodes for sequence in episode.sequences()]
     found = [np.zeros(0)] * (len(sequences) + 1)
-    packer = prefix_tree.Packer[int](model)
-    packer.add(range(len(sequences)), [tokens for tokens, _ in sequences])
-    for numbers in packer.take_all():
-        pack = prefix_tree.pack(model, [sequences[i] for i in numbers])
-        model.arch.check_tokens([pack.layout.tokens.max(), pack.targets.max()])
-        logp = decoder.token_logprobs(model, weights, model.place(pack), temperature)
+    batcher = prefix_tree.MicroBatcher[int](model)
+    batcher.add(range(len(sequences)), [tokens for tokens, _ in sequences])
+    for numbers in batcher.take_all():
+        micro_batch = prefix_tree.micro_batch(model, [sequences[i] for i in numbers])
+        model.arch.check_tokens([micro_batch.layout.tokens.max(), micro_batch.targets.max()])
+        logp = decoder.token_logprobs(model, weights, model.place(micro_batch), temperature)
         each = np.split(np.asarray(logp), np.cumsum([int(sequences[i][1].sum()) for i in numbers]))
         for i, values in zip(numbers, each, strict=False):  # the last part is padding
             found[i] = values
@@ -83,22 +83,24 @@ def score(config: Config) -> Line:
     weights = decoder.load(model, source.tensors())
 
     log = iter(progress(read_log(path, model.arch.vocabulary), unit="episode"))
-    tally, log_weights, earned = Tally(), [], []
+    metrics = Metrics()
+    log_weights = []
+    earned = []
     while records := list(itertools.islice((record for record in log if record.sampled), 256)):
         each = logprobs(model, weights, records, temperature or 1.0)
         for record, mine in zip(records, each, strict=True):
             log_ratio = mine - record.logprobs[record.mask == 1]
-            tally.totals["episodes"] += 1
-            tally.totals["tokens"] += record.sampled
-            tally.mean("nll", -mine.sum(), record.sampled)
-            tally.mean("kl", np.sum(np.expm1(log_ratio) - log_ratio), record.sampled)  # k3
+            metrics.totals["episodes"] += 1
+            metrics.totals["tokens"] += record.sampled
+            metrics.mean("nll", -mine.sum(), record.sampled)
+            metrics.mean("kl", np.sum(np.expm1(log_ratio) - log_ratio), record.sampled)  # k3
             if record.reward is not None:
                 log_weights.append(log_ratio.sum())
                 earned.append(record.reward)
-    if not tally.totals["episodes"]:
+    if not metrics.totals["episodes"]:
         raise UserError(f"{config.score} has no episode with sampled tokens")
     if not temperature:
         warn("these episodes are greedy, not sampled, so only their nll is measured")
-        return {name: tally.line()[name] for name in ("episodes", "tokens", "nll")}
+        return {name: metrics.line()[name] for name in ("episodes", "tokens", "nll")}
     estimate = off_policy(np.array(log_weights), np.array(earned)) if earned else {}
-    return tally.line() | estimate
+    return metrics.line() | estimate

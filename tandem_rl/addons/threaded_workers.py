@@ -20,8 +20,8 @@ class WorkerThread:
     def poll(self) -> int | None:
         return None if self._thread.is_alive() else self._status
 
-    def stop(self, patience: float) -> None:
-        self._thread.join(patience)
+    def stop(self, timeout: float) -> None:
+        self._thread.join(timeout)
         self._worker.stop()
         self._thread.join(10)
 

@@ -50,12 +50,11 @@ def is_messages(value: Any) -> bool:
 class Chat:
     def __init__(self, files: ChatFiles, thinking: bool, began: str | None = None) -> None:
         now = datetime.fromisoformat(began) if began else datetime.now()
-        self.files, self.thinking = files, thinking
+        self.files = files
+        self.thinking = thinking
         self._tokenizer = _load(files.tokenizer)
-        self.is_raw, added = (
-            files.template.startswith(RAW),
-            self._tokenizer.get_added_tokens_decoder(),
-        )
+        self.is_raw = files.template.startswith(RAW)
+        added = self._tokenizer.get_added_tokens_decoder()
         # Gemma adds runs of white space, which control nothing.
         spellings = {token.content for token in added.values() if token.content.strip("▁ \t\n")}
         self._added = _any_of(spellings)  # also <tool_response> and such

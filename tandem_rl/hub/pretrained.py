@@ -81,7 +81,8 @@ class Pretrained:
 
     def _open_model(self, folder: Path) -> None:
         whole = read_json(folder / "config.json")
-        self.folder, self.config = folder, families.text_config(whole)
+        self.folder = folder
+        self.config = families.text_config(whole)
         self.is_multimodal = self.config is not whole
         if "model_type" not in self.config and "dataset_sha256" in self.config:
             raise UserError(

@@ -53,7 +53,9 @@ def scan(
             end = reply.index(closing, found.start())
             thinking += reply[start:end].replace(opening, "")
             start = at = end + len(closing)
-            texts, calls, is_first = [], [], True
+            texts = []
+            calls = []
+            is_first = True
             continue
         elif read:
             more, at = read(reply, found, is_first)

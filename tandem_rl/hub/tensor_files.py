@@ -58,7 +58,8 @@ class TensorFiles:
                 f"{folder} has no {file}{f', only {others}' if others else ''}; "
                 "save the model with transformers' save_pretrained"
             )
-        self.folder, self.where = folder, dict[str, tuple[Path, str]]()
+        self.folder = folder
+        self.where = dict[str, tuple[Path, str]]()
         for path in self.paths:
             try:
                 with safe_open(path, framework="numpy") as opened:

@@ -23,7 +23,7 @@ from tandem_rl.model import attention
 from tandem_rl.model.families import EMBEDDING, HEAD, NORM, Architecture, Tensors
 from tandem_rl.model.matmul import in_pieces, project
 from tandem_rl.model.placement import Model, Weights
-from tandem_rl.model.prefix_tree import Pack
+from tandem_rl.model.prefix_tree import MicroBatch
 
 Attend = Callable[[int, Array, Array, Array], Array]  # (layer, q, k, v) to [T, H, D]
 Rotation = tuple[Array, Array]  # the cosines and sines of each token's position, [T, 1, D / 2]
@@ -67,20 +67,22 @@ def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
 
 
 def _rotate(x: Array, rope: Rotation, scale: float = 1.0) -> Array:
-    (cos, sin), (a, b) = (scale * wave for wave in rope), jnp.split(x, 2, axis=-1)
+    (cos, sin) = (scale * wave for wave in rope)
+    (a, b) = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
 def _half_layer(function: Callable) -> Callable:
-    """Compiles it. For the backward pass it keeps its products' outputs, and redoes the rest."""
-    products = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
-    lean = jax.checkpoint(function, static_argnums=(0,), policy=products, prevent_cse=False)
+    """Compiles it. For the backward pass it keeps its matmuls' outputs, and redoes the rest."""
+    matmuls = jax.checkpoint_policies.dots_with_no_batch_dims_saveable
+    lean = jax.checkpoint(function, static_argnums=(0,), policy=matmuls, prevent_cse=False)
     return jax.jit(lean, static_argnums=0)
 
 
 @_half_layer
 def _before_attention(model: Model, w: Weights, x: Array, rope: Rotation) -> tuple[Array, ...]:
-    w, x = model.ready(w), model.constrain(x, model.token_axis)
+    w = model.ready(w)
+    x = model.constrain(x, model.token_axis)
     h = _norm(model, x, w["input_layernorm.weight"])  # [T, W]
     q, k, v = (
         _linear(model, w, f"self_attn.{name}_proj", h).reshape(len(x), -1, model.arch.head_dim)
@@ -95,7 +97,8 @@ def _before_attention(model: Model, w: Weights, x: Array, rope: Rotation) -> tup
 
 @_half_layer
 def _after_attention(model: Model, w: Weights, x: Array, attended: Array) -> Array:
-    w, gemma = model.ready(w), model.arch.gemma
+    w = model.ready(w)
+    gemma = model.arch.gemma
     linear = partial(_linear, model, w)
 
     def norm(name: str, x: Array) -> Array:
@@ -117,7 +120,8 @@ def _embed(
     model: Model, table: Array, tokens: Array, positions: Array
 ) -> tuple[Array, list[Rotation]]:
     table = model.constrain(table, *model.weight_sharding(EMBEDDING, table.shape).spec)
-    x, rotations = table[tokens] * (model.arch.width**0.5 if model.arch.gemma else 1), []
+    x = table[tokens] * (model.arch.width**0.5 if model.arch.gemma else 1)
+    rotations = []
     for frequencies, scale in model.arch.ropes:
         angles = positions[:, None, None] * jnp.array(frequencies)
         rotations.append((scale * jnp.cos(angles), scale * jnp.sin(angles)))
@@ -198,15 +202,18 @@ def _predict(
     def on_one_device(head: Weights, x: Array, targets: Array) -> Array:
         return in_pieces(partial(predict, head), model.predictions_at_once, x, targets)
 
-    (sources, targets, predictions), split = wanted, P(model.token_axis)
+    (sources, targets, predictions) = wanted
+    split = P(model.token_axis)
     x = model.constrain(x, model.token_axis)[sources]
     run = model.on_each_device(on_one_device, (P(), split, split), split)
     return model.constrain(model.constrain(run(model.ready(head), x, targets))[predictions])
 
 
-def token_logprobs(model: Model, weights: Weights, pack: Pack, temperature: float) -> Array:
+def token_logprobs(
+    model: Model, weights: Weights, micro_batch: MicroBatch, temperature: float
+) -> Array:
     """The log-probability of each sampled token [M]."""
-    tokens, positions, sees = pack.layout
+    tokens, positions, sees = micro_batch.layout
     # Attention is recomputed just once: with the rest of its layer, or else by itself.
     recompute = len(tokens) > model.sizes.longest_kept * model.token_shares
 
@@ -215,5 +222,5 @@ def token_logprobs(model: Model, weights: Weights, pack: Pack, temperature: floa
         return attention.over_tree(model, window, not recompute, q, k, v, sees[window])
 
     x = forward(model, weights, tokens, positions, attend, recompute)
-    wanted = pack.sources, pack.targets, pack.predictions
+    wanted = micro_batch.sources, micro_batch.targets, micro_batch.predictions
     return _predict(model, head_weights(weights), x, wanted, temperature)

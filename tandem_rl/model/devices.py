@@ -19,7 +19,8 @@ from tandem_rl.console import UserError
 from tandem_rl.model.placement import AXIS
 
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-_SHARE, _NEWER_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+_SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+_NEWER_SHARE = "XLA_CLIENT_MEM_FRACTION"
 
 
 def prepare(kind: str = "auto") -> None:
@@ -41,7 +42,10 @@ def prepare(kind: str = "auto") -> None:
 
 def _keep_memory() -> None:
     """glibc hands big blocks back to the kernel, and each step would fault them in again."""
-    mallopt, trim_threshold, mmap_max, arena_max = ctypes.CDLL(None).mallopt, -1, -4, -8
+    mallopt = ctypes.CDLL(None).mallopt
+    trim_threshold = -1
+    mmap_max = -4
+    arena_max = -8
     for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
         mallopt(option, value)
     with contextlib.suppress(MemoryError):

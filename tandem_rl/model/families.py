@@ -12,7 +12,9 @@ from tandem_rl.console import UserError
 from tandem_rl.model import rope
 from tandem_rl.model.rope import Rope
 
-EMBEDDING, NORM, HEAD = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+NORM = "model.norm.weight"
+HEAD = "lm_head.weight"
 _QKV = ("q_proj", "k_proj", "v_proj")
 _MLP = ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = (*_QKV, "o_proj", *_MLP)
@@ -97,7 +99,8 @@ class Architecture:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor, under its Hugging Face name. Matrices are [out, in]."""
-        q, kv = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q = self.heads * self.head_dim
+        kv = self.kv_heads * self.head_dim
         matrices = {
             "self_attn.q_proj": (q, self.width),
             "self_attn.k_proj": (kv, self.width),
@@ -169,8 +172,11 @@ def _refuse_unless(settings: Settings, **supported: tuple) -> None:
 
 
 def _architecture(family: Family, c: Settings) -> Architecture:
-    width, heads, layers = c["hidden_size"], c["num_attention_heads"], range(c["num_hidden_layers"])
-    head_dim, listed = c.get("head_dim") or width // heads, c.get("layer_types")
+    width = c["hidden_size"]
+    heads = c["num_attention_heads"]
+    layers = range(c["num_hidden_layers"])
+    head_dim = c.get("head_dim") or width // heads
+    listed = c.get("layer_types")
     slides = [listed[i] == "sliding_attention" if listed else family.slides(c, i) for i in layers]
     still = Rope((0.0,) * (head_dim // 2))  # no position embedding at all
     rope_if = functools.cache(lambda sliding: _rope(c, sliding, head_dim))

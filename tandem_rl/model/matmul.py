@@ -1,4 +1,4 @@
-"""Matrix products at the right precision, and large computations in pieces."""
+"""Matmuls at the right precision, and large computations in pieces."""
 
 from collections.abc import Callable
 from functools import partial
@@ -33,14 +33,15 @@ def project(x: Array, matrix: Array, on_cpu: bool, dtype: DTypeLike | None = Non
     if not on_cpu or len(x) > 128:
         return einsum("ti,oi->to", x, matrix, dtype)
     # XLA's CPU kernel first repacks its right operand, so for few tokens the weights go on the
-    # left. The barriers stop the compiler from turning the product back round.
+    # left. The barriers stop the compiler from turning the matmul back round.
     keep = jax.lax.optimization_barrier
     return keep(einsum("oi,it->ot", matrix, keep(x.T), dtype)).T
 
 
 def in_pieces(function: Callable, limit: int, *arrays: Array) -> Array:
     """function(*arrays), at most `limit` rows at a time. The backward pass recomputes each."""
-    rows, limit = len(arrays[0]), max(limit, 1)
+    rows = len(arrays[0])
+    limit = max(limit, 1)
     if rows <= limit:
         return function(*arrays)
     size = max(n for n in range(1, limit + 1) if rows % n == 0)

@@ -3,7 +3,7 @@
 It is arithmetic on the model's config, so it is made before any weights are downloaded. Each side
 first gets the least with which it can take the longest episode that the flags allow. What is left
 goes to larger micro-batches that recompute less, and to the cache. All sizes are bytes on one
-device. benchmarks/memory.py holds the formulas against XLA's own analysis of the programs.
+device. benchmarks/memory_plan.py holds the formulas against XLA's analysis of the programs.
 """
 
 import dataclasses
@@ -53,7 +53,8 @@ def _longest_episode(config: Config) -> int:
 
 def _attention(model: Model, config: Config, tokens: int) -> float:
     """One layer's working memory, forward and backward, in a pass of so many tokens a device."""
-    arch, everywhere = model.arch, tokens * model.token_shares
+    arch = model.arch
+    everywhere = tokens * model.token_shares
     q_width = arch.heads * arch.head_dim
     kv_width = arch.kv_heads * arch.head_dim
     # A block that spans two episodes sees the end of one and the start of the next.
@@ -86,7 +87,8 @@ def trainer_state(model: Model, config: Config) -> float:
 
 def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> float:
     """The gradient of one micro-batch, of so many tokens a device."""
-    arch, size = model.arch, _size(model)
+    arch = model.arch
+    size = _size(model)
     q_width = arch.heads * arch.head_dim
     qkv_width = q_width + 2 * arch.kv_heads * arch.head_dim
     # For the backward pass a layer keeps its input, attention's inputs and output, and the outputs
@@ -123,11 +125,12 @@ def worker_weights(model: Model, config: Config) -> float:
 
 def _prefill_tokens(model: Model, config: Config) -> int:
     """An episode that has lost its slot is read in again whole."""
-    return max(bucket(_longest_episode(config), model.sizes.unit), model.sizes.pack_tokens)
+    return max(bucket(_longest_episode(config), model.sizes.unit), model.sizes.micro_batch_tokens)
 
 
 def worker_pass(model: Model, config: Config) -> float:
-    arch, tokens = model.arch, _prefill_tokens(model, config)
+    arch = model.arch
+    tokens = _prefill_tokens(model, config)
     shares = model.mesh.size if model.head_axis else 1
     in_mlp = _size(model) * tokens * (3 * arch.mlp_width / model.mesh.size + 3 * arch.width)
     logits = 16 * bucket(config.decode_slots, model.sizes.slot_unit) * arch.vocabulary
@@ -189,7 +192,7 @@ def for_worker(model: Model, config: Config, budget: float = 0) -> tuple[Model, 
     if _least_for_worker(model, config) > budget:
         raise _refusal("a worker", _least_for_worker, model, config, budget)
     spare = (budget - worker_bytes(model, config, 0)) / SLACK
-    sizes = model.sizes._replace(longest_pack=_prefill_tokens(model, config))
+    sizes = model.sizes._replace(longest_micro_batch=_prefill_tokens(model, config))
     return dataclasses.replace(model, sizes=sizes), round(spare / cached_token(model))
 
 
@@ -223,9 +226,9 @@ def divide(model: Model, worker: Model, config: Config, budget: float, guests: i
     lines = [
         f"memory: {_gb(budget)} a device, for episodes of {_longest_episode(config):,} tokens",
         f"  trainer: {_gb(taken)}, of which weights and optimizer {state}; "
-        f"micro-batches of {sizes.pack_tokens * model.token_shares:,} tokens",
+        f"micro-batches of {sizes.micro_batch_tokens * model.token_shares:,} tokens",
     ]
-    if sizes.longest_kept < sizes.longest_pack:
+    if sizes.longest_kept < sizes.longest_micro_batch:
         lines[-1] += f", recomputed above {sizes.longest_kept * model.token_shares:,}"
     if config.local_workers:
         weights = _gb(worker_weights(worker, config))
@@ -237,8 +240,9 @@ def divide(model: Model, worker: Model, config: Config, budget: float, guests: i
 
 def _micro_batches(model: Model, config: Config, budget: float) -> tuple[Sizes, float]:
     """The largest that are of use and fit, and the bytes that the trainer then takes."""
-    usual, shortest = model.sizes, _shortest_pass(model, config)
-    useful = max(usual.pack_tokens, 2 * shortest)
+    usual = model.sizes
+    shortest = _shortest_pass(model, config)
+    useful = max(usual.micro_batch_tokens, 2 * shortest)
     passes = sorted({bucket(n, usual.unit) for n in range(usual.unit, useful + 1, usual.unit)})
     kept, recomputed = (
         {n: trainer_bytes(model, config, n, recompute) for n in passes}
@@ -249,10 +253,14 @@ def _micro_batches(model: Model, config: Config, budget: float) -> tuple[Sizes, 
         (n for n in passes if n <= usual.longest_kept and kept[n] <= budget), default=0
     )
     # A smaller micro-batch beats recomputing, until it is too small to keep the device busy.
-    pack_tokens = min(
-        usual.pack_tokens, longest_kept if longest_kept >= 2 * usual.unit else longest
+    micro_batch_tokens = min(
+        usual.micro_batch_tokens, longest_kept if longest_kept >= 2 * usual.unit else longest
     )
-    sizes = usual._replace(pack_tokens=pack_tokens, longest_kept=longest_kept, longest_pack=longest)
+    sizes = usual._replace(
+        micro_batch_tokens=micro_batch_tokens,
+        longest_kept=longest_kept,
+        longest_micro_batch=longest,
+    )
     return sizes, max(kept.get(longest_kept, 0), recomputed[longest])
 
 

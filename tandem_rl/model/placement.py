@@ -41,9 +41,9 @@ class Sizes(NamedTuple):
     block: int  # queries that share a list of keys
     unit: int  # a pass has a multiple of this many tokens on each device
     # These three count tokens on each device. memory.py lowers them to what fits.
-    pack_tokens: int  # in a full pass
+    micro_batch_tokens: int  # in a full pass
     longest_kept: int  # a longer pass recomputes its activations
-    longest_pack: int  # the most that long episodes may make of a pass
+    longest_micro_batch: int  # the most that long episodes may make of a pass
     scores: int  # attention scores computed at once; more are done in pieces
     logits: int  # likewise
     slot_unit: int  # the cache has a multiple of this many slots ...
@@ -89,7 +89,9 @@ class Model:
             # A narrow model takes more tokens, so that its work outlasts Python's calls.
             shares = mesh.size if split == "tokens" else 1
             wanted = bucket(min(2**23 // arch.width, 8192) // shares, ACCELERATOR.unit)
-            sizes = ACCELERATOR._replace(pack_tokens=max(wanted, ACCELERATOR.pack_tokens))
+            sizes = ACCELERATOR._replace(
+                micro_batch_tokens=max(wanted, ACCELERATOR.micro_batch_tokens)
+            )
         return cls(arch, mesh, split, device.platform, dtype, config.lora_scale, sizes, fused)
 
     @property
@@ -105,12 +107,12 @@ class Model:
         return self.mesh.size if self.split == "tokens" else 1
 
     @property
-    def pack_tokens(self) -> int:
-        return self.sizes.pack_tokens * self.token_shares
+    def micro_batch_tokens(self) -> int:
+        return self.sizes.micro_batch_tokens * self.token_shares
 
     @property
-    def longest_pack(self) -> int:
-        return self.sizes.longest_pack * self.token_shares
+    def longest_micro_batch(self) -> int:
+        return self.sizes.longest_micro_batch * self.token_shares
 
     @property
     def cached_token_bytes(self) -> int:
@@ -186,7 +188,7 @@ class Model:
         return jax.lax.with_sharding_constraint(tree, self.sharding(*axes))
 
     def ready(self, weights: Weights) -> Weights:
-        """Weights as a product needs them: gathered whole, or left where they are."""
+        """Weights as a matmul needs them: gathered whole, or left where they are."""
         if self.token_shares == 1:
             return weights
         # The first constraint changes nothing here, but sends the gradients back as slices.
@@ -281,7 +283,8 @@ class Uploader:
     """Places one version of the weights after another. Frozen tensors go up only once."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._held = model, dict[str, tuple[np.ndarray, Array]]()
+        self._model = model
+        self._held = dict[str, tuple[np.ndarray, Array]]()
 
     def __call__(self, tensors: dict[str, np.ndarray]) -> Weights:
         for name, tensor in tensors.items():
@@ -293,5 +296,6 @@ class Uploader:
 def footprint(tree: Any) -> str:
     """The size of some arrays, and how much of it one device really holds."""
     arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, Array)}.values()
-    whole, each = sum(x.nbytes for x in arrays), sum(x.addressable_data(0).nbytes for x in arrays)
+    whole = sum(x.nbytes for x in arrays)
+    each = sum(x.addressable_data(0).nbytes for x in arrays)
     return f"{whole / 1e6:.2f} MB, with {each / 1e6:.2f} MB on each device"

@@ -64,7 +64,7 @@ class Layout(NamedTuple):
     sees: dict[int, Blocks | Paths]  # for each of the model's windows
 
 
-class Pack(NamedTuple):
+class MicroBatch(NamedTuple):
     """Episodes that share a pass. Their M sampled tokens need only E distinct predictions."""
 
     layout: Layout
@@ -95,7 +95,8 @@ def build(sequences: Sequence[np.ndarray]) -> Tree:
         sequence = sequences[i]
         shared = common_prefix(previous, sequence)
         new = np.arange(nodes, nodes + len(sequence) - shared)
-        tokens[new], positions[new] = sequence[shared:], np.arange(shared, len(sequence))
+        tokens[new] = sequence[shared:]
+        positions[new] = np.arange(shared, len(sequence))
         nodes += len(new)
         paths[i] = path = np.concatenate([path[:shared], new])
         ends[path] = nodes
@@ -120,7 +121,7 @@ def as_blocks(model: Model, tree: Tree, queries: np.ndarray, size: int, window: 
     seen = [keys_of(i * block, each) for i, each in enumerate(earliest)]
     # Full passes are most of the work, so only they are worth fine sizes. On a GPU the width
     # must be a multiple of 128: on other ones, cuDNN's backward pass has given NaN.
-    width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.pack_tokens else 1)
+    width = bucket(max(128, *map(len, seen)), block, 4 if size >= model.micro_batch_tokens else 1)
     by_key = nodes, first, last, tree.positions
     lists = (np.stack([pad(values[keys], width) for keys in seen]) for values in by_key)
     return Blocks._make([*lists, earliest])
@@ -163,7 +164,7 @@ def lay_out(model: Model, tree: Tree, queries: np.ndarray) -> Layout:
     return Layout(pad(tree.tokens[queries], size), pad(tree.positions[queries], size), sees)
 
 
-def pack(model: Model, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> Pack:
+def micro_batch(model: Model, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> MicroBatch:
     """Each is (tokens, mask), where the mask is 1 at the tokens whose log-probs are wanted."""
     tokens, masks = zip(*sequences, strict=True)
     sampled = [np.flatnonzero(mask) for mask in masks]
@@ -177,31 +178,33 @@ def pack(model: Model, sequences: Sequence[tuple[np.ndarray, np.ndarray]]) -> Pa
     distinct, predictions = np.unique(np.concatenate(pairs), axis=0, return_inverse=True)
     # E is a simple fraction of T, and M seldom varies, so that they add few shapes to T's.
     sources, targets = pad(distinct, bucket(len(distinct), len(layout.tokens) // 4, 1)).T
-    size = bucket(predictions.size, 4 * model.pack_tokens, 1)
-    return Pack(layout, sources, targets, pad(predictions.ravel(), size))
+    size = bucket(predictions.size, 4 * model.micro_batch_tokens, 1)
+    return MicroBatch(layout, sources, targets, pad(predictions.ravel(), size))
 
 
-class Packer(Generic[Item]):
-    """Deals items, as they arrive, into packs of the model's size and of up to `most` items.
+class MicroBatcher(Generic[Item]):
+    """Deals items, as they arrive, into micro-batches of the model's size and up to `most` items.
 
-    Packs are filled, so that nearly all have one shape. They depend on order, never on timing.
+    Each is filled, so that nearly all have one shape. They depend on order, never on timing.
     """
 
     def __init__(self, model: Model, most: int | None = None) -> None:
-        self._usual = model.pack_tokens
-        self._largest = model.longest_pack
+        self._usual = model.micro_batch_tokens
+        self._largest = model.longest_micro_batch
         self._most = most
         self._full: list[list[Item]] = []
         self._begin()
 
     def _begin(self) -> None:
         self._open: list[Item] = []
-        self._nodes, self._longest, self._previous = 0, 0, np.zeros(0, np.int32)
+        self._nodes = 0
+        self._longest = 0
+        self._previous = np.zeros(0, np.int32)
 
     def add(self, items: Sequence[Item], tokens: Sequence[np.ndarray]) -> None:
         for i in sorted(range(len(items)), key=lambda i: tokens[i].tobytes()):
             new = len(tokens[i]) - common_prefix(self._previous, tokens[i])  # at most
-            # If memory allows, a pack may be twice its longest item, to share a long prompt.
+            # If memory allows, it may be twice its longest item, so that a long prompt is shared.
             twice = 2 * max(self._longest, len(tokens[i]))
             limit = max(self._usual, min(twice, self._largest))
             if self._open and (self._nodes + new > limit or len(self._open) == self._most):
@@ -209,14 +212,16 @@ class Packer(Generic[Item]):
                 self._begin()
                 new = len(tokens[i])
             self._open.append(items[i])
-            self._nodes, self._previous = self._nodes + new, tokens[i]
+            self._nodes = self._nodes + new
+            self._previous = tokens[i]
             self._longest = max(self._longest, len(tokens[i]))
 
     def take_full(self) -> list[list[Item]]:
-        full, self._full = self._full, []
+        full = self._full
+        self._full = []
         return full
 
     def take_all(self) -> list[list[Item]]:
-        packs = self.take_full() + ([self._open] if self._open else [])
+        micro_batches = self.take_full() + ([self._open] if self._open else [])
         self._begin()
-        return packs
+        return micro_batches

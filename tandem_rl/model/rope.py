@@ -15,13 +15,17 @@ class Rope(NamedTuple):
 
 def read(settings: dict[str, Any], head_dim: int) -> Rope:
     """Every type slows some waves by `factor`, keeps others, and blends those between."""
-    theta, kind, pairs = settings["rope_theta"], settings["rope_type"], np.arange(head_dim // 2)
-    frequencies, scale = theta ** (-2 * pairs / head_dim), 1.0
+    theta = settings["rope_theta"]
+    kind = settings["rope_type"]
+    pairs = np.arange(head_dim // 2)
+    frequencies = theta ** (-2 * pairs / head_dim)
+    scale = 1.0
     if kind == "default":
         return Rope(tuple(frequencies.tolist()))
     longest = settings.get("max_position_embeddings", 0)
     original = settings.get("original_max_position_embeddings") or longest
-    factor, kept = settings["factor"] or longest / original, np.zeros(len(pairs))
+    factor = settings["factor"] or longest / original
+    kept = np.zeros(len(pairs))
     if kind == "llama3":  # by how often a wave turns over the original context
         turns = original * frequencies / (2 * np.pi)
         kept = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [0, 1])
@@ -31,10 +35,13 @@ def read(settings: dict[str, Any], head_dim: int) -> Rope:
             for turns in (settings.get("beta_fast") or 32, settings.get("beta_slow") or 1)
         )
         if settings.get("truncate", True):
-            fast, slow = math.floor(fast), math.ceil(slow)
-        fast, slow = max(fast, 0), min(slow, head_dim - 1)
+            fast = math.floor(fast)
+            slow = math.ceil(slow)
+        fast = max(fast, 0)
+        slow = min(slow, head_dim - 1)
         kept = 1 - np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
-        above, below = settings.get("mscale"), settings.get("mscale_all_dim")
+        above = settings.get("mscale")
+        below = settings.get("mscale_all_dim")
         above, below = (above, below) if above and below else (1, 0)
         growth = 0.1 * math.log(max(factor, 1))
         scale = settings.get("attention_factor") or (1 + above * growth) / (1 + below * growth)

@@ -178,11 +178,9 @@ def _plain(text: str) -> str:
     """Spells LaTeX's ways of writing a number as _NUMBER expects."""
 
     def fraction(found: re.Match[str]) -> str:
-        whole, top, bottom = (
-            int(found[1] or 0),
-            int(found[2] or found[3]),
-            int(found[4] or found[5]),
-        )
+        whole = int(found[1] or 0)
+        top = int(found[2] or found[3])
+        bottom = int(found[4] or found[5])
         is_mixed = 0 < top < bottom or not found[1]
         return f"{whole * bottom + top}/{bottom} " if is_mixed else f"{whole} * {top}/{bottom} "
 

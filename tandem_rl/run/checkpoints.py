@@ -100,19 +100,19 @@ def tidy(run: Path, resumed: Path | None) -> None:
             folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
 
 
-def best(run: Path, exam: str | None) -> tuple[Path, list[float]] | None:
+def best(run: Path, held_out_id: str | None) -> tuple[Path, list[float]] | None:
     """The checkpoint that scored highest on these held-out problems; of equals, the newest."""
     scored = []
     for folder in listed(run):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             state = json.loads((folder / "state.json").read_bytes())
-            if state["exam"] == exam:
+            if state["exam"] == held_out_id:
                 scored.append(([*state["score"]], folder))
     return max(scored)[::-1] if scored else None
 
 
-def prune(run: Path, keep: int, exam: str | None) -> None:
-    spared = (best(run, exam) or [None])[0]
+def prune(run: Path, keep: int, held_out_id: str | None) -> None:
+    spared = (best(run, held_out_id) or [None])[0]
     for folder in listed(run)[:-keep]:
         if folder != spared:
             files.discard(folder, WRITTEN)

@@ -34,9 +34,11 @@ def write_json(path: Path, value: dict[str, Any]) -> None:
 
 def unused(path: Path) -> Path:
     """`path`, or the first free one of NAME-2.SUFFIX, NAME-3.SUFFIX and so on."""
-    candidate, number = path, 1
+    candidate = path
+    number = 1
     while os.path.lexists(candidate):
-        candidate = path.with_name(f"{path.stem}-{(number := number + 1)}{path.suffix}")
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")
     return candidate
 
 
@@ -79,7 +81,8 @@ class Log:
 
     def __init__(self, path: Path, length: int) -> None:
         """Cuts the file back to at most `length` bytes."""
-        self.path, self._unwritten = path, bytearray()
+        self.path = path
+        self._unwritten = bytearray()
         with path.open("ab+") as file:
             self.length = min(length, file.tell())
             while self.length and os.pread(file.fileno(), 1, self.length - 1) != b"\n":

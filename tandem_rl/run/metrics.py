@@ -20,7 +20,7 @@ LONE_EPISODES = (
 )
 
 
-class Tally:
+class Metrics:
     def __init__(self) -> None:
         self.totals: dict[str, float] = defaultdict(int)
         self._means: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -70,7 +70,7 @@ class Tally:
                 self.totals[f"status/{status}"] += episode.status == status
             # From another kind of worker, -log p of the samples estimates the entropy.
             entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
-            self.mean("entropy", float(entropy), episode.sampled * (group.worker >= 0))
+            self.mean("entropy", float(entropy), episode.sampled if group.worker >= 0 else 0)
             played = len(episode.tokens) > 0  # one that failed to start has no length
             self.mean("turns", episode.turns, played)
             self.mean("sampled_length", episode.sampled, played)
@@ -78,11 +78,12 @@ class Tally:
             self.mean("response_length", len(episode.tokens) - episode.prompt_length, played)
             self.maximum("response_length_max", len(episode.tokens) - episode.prompt_length)
 
-    def add_pack(self, sums: dict[str, Any], workers: np.ndarray, nodes: int) -> None:
+    def add_micro_batch(self, sums: dict[str, Any], workers: np.ndarray, nodes: int) -> None:
         """`sums` is what trainer_worker.loss measured, and `workers` who sampled each token."""
         self.totals["tokens_computed"] += nodes
-        self.mean("loss", float(sums["loss"]), 0)  # these two are counted for a whole update
-        self.mean("clip_fraction", int(np.sum(sums.get("clipped", 0))), 0)
+        # The denominators of these two are those of a whole update.
+        self.mean("loss", float(sums["loss"]), count=0)
+        self.mean("clip_fraction", int(np.sum(sums.get("clipped", 0))), count=0)
         for name in sorted(sums.keys() - {"loss", "clipped"}):  # a fork's own are logged too
             self.mean(name, float(sums[name][: len(workers)].sum()), len(workers))
         if "importance_weight" in sums:
@@ -119,13 +120,15 @@ def passed(episode: Episode, pass_reward: str = "") -> bool:
     return ((episode.rewards.get(pass_reward) if pass_reward else episode.reward) or 0) >= PASS
 
 
-class Evaluation(Tally):
+class Evaluation(Metrics):
     def __init__(self, max_prompt_length: int, pass_reward: str = "") -> None:
         super().__init__()
-        self._max_prompt_length, self._pass_reward = max_prompt_length, pass_reward
+        self._max_prompt_length = max_prompt_length
+        self._pass_reward = pass_reward
         self._passes: list[int] = []  # for each problem, how many of its samples passed
         self._samples = 0
-        self._by_function, self._error = Counter[str](), ""
+        self._by_function = Counter[str]()
+        self._error = ""
 
     def add(self, group: Group) -> None:
         self.add_group(group, group.version + 1)
@@ -138,7 +141,8 @@ class Evaluation(Tally):
 
     def result(self) -> Line:
         """Every problem counts. One whose prompt is too long is a miss."""
-        problems, samples = len(self._passes), self._samples
+        problems = len(self._passes)
+        samples = self._samples
         if not samples:
             limit = f"--max_prompt_length {self._max_prompt_length}"
             raise UserError(f"no prompt to evaluate fits {limit}; raise it")

@@ -20,9 +20,9 @@ from tandem_rl.hub.pretrained import ADAPTER_FILES, MARK, Pretrained
 from tandem_rl.hub.tensor_files import TensorFiles, Tensors, checksum
 from tandem_rl.model import devices, memory, placement
 from tandem_rl.optional import MissingAddonError, addon
-from tandem_rl.run import checkpoints, files, metrics, preview, report
+from tandem_rl.run import checkpoints, files, preview, report
 from tandem_rl.run.folder import RunFolder
-from tandem_rl.run.metrics import Line, Tally
+from tandem_rl.run.metrics import Evaluation, Line, Metrics
 from tandem_rl.run.report import Report
 from tandem_rl.tasks import problems
 
@@ -32,7 +32,9 @@ SAMPLE_EVERY = 5  # steps
 class Run:
     def __init__(self, config: Config, learns_from: LearnsFrom = "rewards") -> None:
         """Reads and checks the inputs, cheapest first, and changes nothing until `begin`."""
-        self.config, self._clock, self._finished = config, time.monotonic(), False
+        self.config = config
+        self._clock = time.monotonic()
+        self._finished = False
         self._report: Report | None = None
         self._charts: Any = None
         self.show_first_episode: Callable[[Episode], None] = lambda episode: None
@@ -40,7 +42,8 @@ class Run:
             warn(sentence)
         self.code = fingerprints.of_user_code(config)
         self.problems = problems.training(config, learns_from)
-        self.held_out, self._learns_from = problems.held_out(config), learns_from
+        self.held_out = problems.held_out(config)
+        self._learns_from = learns_from
         self.samples = learns_from != "rows"
         if not config.max_steps and not self.held_out:
             raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
@@ -48,12 +51,17 @@ class Run:
             addon("user_code").check_signatures(config.reward, rows.columns)
         self.folder = RunFolder(config)
         state = self.folder.state
-        self.step, self.updates = state["step"], state["updates"]
-        self._evaluated, self._score = state["evaluated"], state.get("score")
-        self._exam = f"{self.held_out.fingerprint} {config.pass_reward}" if self.held_out else None
+        self.step = state["step"]
+        self.updates = state["updates"]
+        self._evaluated = state["evaluated"]
+        self._score = state.get("score")
+        self._held_out_id = (
+            f"{self.held_out.fingerprint} {config.pass_reward}" if self.held_out else None
+        )
         same_name = self.folder.before.get("eval_dataset") == config.eval_dataset
-        if state.get("exam", self._exam if same_name else None) != self._exam:
-            self._evaluated, self._score = -1, None
+        if state.get("exam", self._held_out_id if same_name else None) != self._held_out_id:
+            self._evaluated = -1
+            self._score = None
 
     def find_model(self) -> None:
         """Refuses one that cannot fit, before its weights are downloaded."""
@@ -63,7 +71,8 @@ class Run:
         c = dataclasses.replace(self.config, local_workers=workers)
         budget = devices.memory(c, devices.mesh_for(c))
         plan = functools.partial(memory.for_trainer, config=c, budget=budget)
-        pinned, model_id = self.folder.pinned, self.config.model_id
+        pinned = self.folder.pinned
+        model_id = self.config.model_id
         revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
         self.source = Pretrained(model_id, revision, check_fits=plan)
         self.plan = plan(self.source.arch)
@@ -81,7 +90,8 @@ class Run:
 
     def starting_weights(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """Yields (part, name, tensor). The reference model never comes from a checkpoint."""
-        c, arch = self.config, self.source.arch
+        c = self.config
+        arch = self.source.arch
         if c.lora_rank or c.beta:
             for name, tensor in self.source.tensors():
                 yield "reference", name, tensor.astype(np.float32)
@@ -137,24 +147,31 @@ class Run:
 
     # Results
 
-    def add_step(self, tally: Tally, rate: float, played: list[tuple[Group, Any]]) -> Line:
+    def add_step(self, metrics: Metrics, rate: float, played: list[tuple[Group, Any]]) -> Line:
         """Takes each of the step's groups with its advantages."""
         assert self._report
-        c, step, now = self.config, self.step + 1, time.monotonic()
-        seconds, self._clock, totals = now - self._clock, now, tally.totals
+        c = self.config
+        step = self.step + 1
+        now = time.monotonic()
+        seconds = now - self._clock
+        self._clock = now
+        totals = metrics.totals
         for group, advantages in played:
-            tally.add_group(group, step)
-            is_tied, replaced = not any(np.any(each) for each in advantages), len(group.replaced)
-            tally.mean("tied_groups", is_tied + replaced, 1 + replaced)
+            metrics.add_group(group, step)
+            is_tied = not any(np.any(each) for each in advantages)
+            replaced = len(group.replaced)
+            metrics.mean("tied_groups", is_tied + replaced, 1 + replaced)
         for work in ("sampled", "trained"):
             totals[f"tokens_{work}_per_second"] = totals[f"tokens_{work}"] / seconds
         line: Line = {"step": step, "seconds": seconds, "learning_rate": rate}
         line |= {"grad_norm": None, "logprob_gap": None, "updates": 0, "updates_skipped": 0}
-        line |= {"episodes_trained": 0, "tokens_computed": 0} | tally.line()
+        line |= {"episodes_trained": 0, "tokens_computed": 0} | metrics.line()
         episodes = (group.log_lines(step, c.temperature, each) for group, each in played)
         self.folder.append("episodes.jsonl", list(itertools.chain.from_iterable(episodes)))
         self._write(line)
-        self.step, self.updates, self._score = step, self.updates + line["updates"], None
+        self.step = step
+        self.updates = self.updates + line["updates"]
+        self._score = None
         if step % SAMPLE_EVERY == 0 or step in (1, c.max_steps):
             self.folder.report("samples.txt", report.best_and_worst(step, [g for g, _ in played]))
         if step in (1, c.max_steps) and self.samples and not self.held_out:
@@ -165,18 +182,21 @@ class Run:
     def add_evaluation(self, groups: Iterable[Group]) -> Line:
         """The groups may still be on their way."""
         assert self._report
-        c, started, shown = self.config, time.monotonic(), list[Episode]()
-        tally = metrics.Evaluation(c.max_prompt_length, c.pass_reward)
+        c = self.config
+        started = time.monotonic()
+        shown = list[Episode]()
+        metrics = Evaluation(c.max_prompt_length, c.pass_reward)
         name = files.unused(self.folder.path / f"evaluations/step-{self.step}.jsonl")
         logged: list[str] = []
         for group in groups:
-            tally.add(group)
+            metrics.add(group)
             logged += group.log_lines(self.step, 0.0)
             shown = shown or group.episodes
         self.folder.report(f"evaluations/{name.name}", logged)
-        result = tally.result() | {"seconds": time.monotonic() - started}
+        result = metrics.result() | {"seconds": time.monotonic() - started}
         self._write(line := {"step": self.step} | {f"eval/{n}": x for n, x in result.items()})
-        self._evaluated, self._score = self.step, [result["pass@1"], result["reward"] or 0]
+        self._evaluated = self.step
+        self._score = [result["pass@1"], result["reward"] or 0]
         if self.step in (0, c.max_steps):
             self._report.sample(self.step, shown[0])
         self._report.evaluation(self.step, result)
@@ -196,7 +216,7 @@ class Run:
             self.folder.save(
                 itertools.chain(master, fetch("state")),
                 **progress,
-                exam=self._exam,
+                exam=self._held_out_id,
                 score=self._score,
             )
         except OSError as error:
@@ -224,7 +244,7 @@ class Run:
         self._finished = True
         if self.config.max_steps:
             self._export(fetch)
-        if best := checkpoints.best(self.folder.path, self._exam):
+        if best := checkpoints.best(self.folder.path, self._held_out_id):
             say(f"the best saved checkpoint, which scored {best[1][0]:.3f} held out, is {best[0]}")
 
     def leave(self, fetch: Callable[[str], Tensors] | None) -> None:
@@ -239,9 +259,11 @@ class Run:
             say(f"stopped after step {saved}; the same command resumes")
 
     def _export(self, fetch: Callable[[str], Tensors]) -> None:
-        c, trained = self.config, fetch("master")
+        c = self.config
+        trained = fetch("master")
         if c.lora_rank:
-            lora, adapters = addon("lora"), dict(trained)
+            lora = addon("lora")
+            adapters = dict(trained)
             with files.atomically(
                 self.folder.export_folder("adapter"), [*ADAPTER_FILES, MARK]
             ) as to:

@@ -43,7 +43,9 @@ def _transcript(episode: Episode, indices: range) -> Iterator[str]:
 class Report:
     def __init__(self, step: int, max_steps: int, pass_reward: str) -> None:
         self._bar = progress(total=max_steps, initial=step, unit="step")
-        self._pass_reward, self._tied_steps, self._suspects = pass_reward, 0, set[str]()
+        self._pass_reward = pass_reward
+        self._tied_steps = 0
+        self._suspects = set[str]()
 
     def step(self, line: Line, groups: list[Group]) -> None:
         shown = [f"{n} {line[n]:{form}}" for n, form in _SHOWN.items() if line.get(n) is not None]

@@ -23,7 +23,8 @@ NOWHERE = 2**31 - 1  # a write to an index that is out of bounds is dropped
 
 def empty(model: Model, count: int, length: int = 0) -> KV:
     """Zeros for `count` slots of this length; or, with none, for `count` rows."""
-    arch, sharding = model.arch, model.sharding(None, model.head_axis)
+    arch = model.arch
+    sharding = model.sharding(None, model.head_axis)
 
     def zeros(length_last: bool) -> Array:
         inner = (arch.head_dim, length) if length_last else (length, arch.head_dim)
@@ -59,13 +60,16 @@ class Copy:
     """target[to] = source[rows], for any layer. Pieces of one size keep compiled shapes few."""
 
     def __init__(self, model: Model, rows: Sequence[np.ndarray], to: Sequence[np.ndarray]) -> None:
-        size, none = model.sizes.copied_rows, np.zeros(0, np.int32)
-        sources, targets = np.concatenate([none, *rows]), np.concatenate([none, *to])
+        size = model.sizes.copied_rows
+        none = np.zeros(0, np.int32)
+        sources = np.concatenate([none, *rows])
+        targets = np.concatenate([none, *to])
         pieces = [
             (pad(sources[i : i + size], size), pad(targets[i : i + size], size, fill=NOWHERE))
             for i in range(0, len(sources), size)
         ]
-        self._model, self._pieces = model, model.place(pieces)
+        self._model = model
+        self._pieces = model.place(pieces)
 
     def __call__(self, source: KV, target: KV) -> KV:
         for rows, to in self._pieces:
@@ -75,7 +79,9 @@ class Copy:
 
 class Cache:
     def __init__(self, model: Model) -> None:
-        self.model, self.slots, self.length = model, 0, 0
+        self.model = model
+        self.slots = 0
+        self.length = 0
         self.layers: list[KV] = []
 
     def rows(self, slot: int, start: int, stop: int) -> np.ndarray:
@@ -84,9 +90,11 @@ class Cache:
     def reshape(self, slots: int, length: int, kept: list[tuple[int, int]]) -> None:
         """`kept` lists (slot, filled positions). The i-th of them becomes slot i."""
         rows = [self.rows(slot, 0, filled) for slot, filled in kept]
-        self.slots, self.length = slots, length
+        self.slots = slots
+        self.length = length
         copy = Copy(self.model, rows, [self.rows(i, 0, n) for i, (_, n) in enumerate(kept)])
-        old, self.layers = self.layers if kept else [], []
+        old = self.layers if kept else []
+        self.layers = []
         for _ in range(self.model.arch.layers):
             layer = empty(self.model, slots, length)
             # Waiting frees each old layer before the next new one is made.

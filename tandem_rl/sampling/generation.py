@@ -4,6 +4,7 @@ Neither waits for its result. Each slot's last token stays on the device, where 
 finds it, and it is the device that notices an end token or a limit. S is the number of slots.
 """
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -18,15 +19,15 @@ from tandem_rl.model.placement import Model, Weights, bucket
 from tandem_rl.sampling.cache import KV, NOWHERE, Cache, Copy, empty, put
 
 
-class Rules(NamedTuple):
-    """The same for every episode."""
+class SamplingParams(NamedTuple):
+    """The same for every sequence."""
 
     end_tokens: tuple[int, ...]
     top_k: int = 0
     top_p: float = 1.0
 
 
-class Orders(NamedTuple):
+class DecodeInputs(NamedTuple):
     """What each slot is to sample."""
 
     noise: Array  # [steps, S, ...] from `gumbel_noise`
@@ -71,33 +72,37 @@ def _slice_width(vocabulary: int) -> int:
 def gumbel_noise(model: Model, steps: int, keys: Array, positions: Array) -> Array:
     """For each slot's next tokens. It depends on an episode's key and the position alone."""
     width = _slice_width(model.arch.vocabulary)
+    slices = math.ceil(model.arch.vocabulary / width)
 
     def at(key: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, (width - -model.arch.vocabulary // width,), jnp.float32)
+        return jax.random.gumbel(key, (width + slices,), jnp.float32)
 
     ahead = positions + jnp.arange(steps)[:, None]
     return model.constrain(jax.vmap(jax.vmap(at), in_axes=(None, 0))(keys, ahead))
 
 
-def draw(rules: Rules, logits: Array, temperature: Array, noise: Array) -> Sampled:
+def draw(params: SamplingParams, logits: Array, temperature: Array, noise: Array) -> Sampled:
     """A token for each row of logits, by the Gumbel-max trick.
 
     The argmax of logits plus Gumbel noise is a sample. Noise for a whole vocabulary is slow to
     make, so this draws one slice of it by total probability, and then a token in that slice.
     """
-    (slots, vocabulary), greedy = logits.shape, temperature[:, None] == 0
+    (slots, vocabulary) = logits.shape
+    greedy = temperature[:, None] == 0
     z = logits / jnp.where(greedy, 1, temperature[:, None])
-    if rules.top_k or rules.top_p < 1:
-        z = _truncated(z, rules.top_k, rules.top_p)
+    if params.top_k or params.top_p < 1:
+        z = _truncated(z, params.top_k, params.top_p)
     width = _slice_width(vocabulary)
     z = jnp.pad(z, ((0, 0), (0, -vocabulary % width)), constant_values=-jnp.inf)
-    z, each = z.reshape(slots, -1, width), jnp.arange(slots)
+    z = z.reshape(slots, -1, width)
+    each = jnp.arange(slots)
 
     noise = jnp.where(greedy, 0, noise)
     z -= z.max(axis=(1, 2), keepdims=True)
     weights = jnp.exp(z)
-    mass, total = jnp.log(weights.sum(axis=2)), weights.sum(axis=2).sum(axis=1)
+    mass = jnp.log(weights.sum(axis=2))
+    total = weights.sum(axis=2).sum(axis=1)
     outer = jnp.argmax(jnp.where(greedy, z.max(axis=2), mass) + noise[:, width:], axis=1)
     inner = jnp.argmax(z[each, outer] + noise[:, :width], axis=1)
     entropy = jnp.log(total) - jnp.sum(weights * jnp.maximum(z, -1e4), axis=(1, 2)) / total
@@ -109,19 +114,25 @@ def draw(rules: Rules, logits: Array, temperature: Array, noise: Array) -> Sampl
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def decode(
-    model: Model, rules: Rules, weights: Weights, cache: list[KV], cursor: Cursor, orders: Orders
+    model: Model,
+    params: SamplingParams,
+    weights: Weights,
+    cache: list[KV],
+    cursor: Cursor,
+    inputs: DecodeInputs,
 ) -> tuple[list[KV], Cursor, Sampled]:
     """Up to `tokens_a_read` more tokens for every slot, in one loop on the device."""
-    steps, slots = orders.noise.shape[:2]
+    steps, slots = inputs.noise.shape[:2]
     length = cache[0][0][0, 0].size // model.arch.head_dim
 
     def unfinished(cursor: Cursor) -> Array:
-        ended = jnp.isin(cursor.token, jnp.array(rules.end_tokens, jnp.int32))
-        return ~ended & (cursor.position + 1 < orders.stop)
+        ended = jnp.isin(cursor.token, jnp.array(params.end_tokens, jnp.int32))
+        return ~ended & (cursor.position + 1 < inputs.stop)
 
     def step(state: tuple) -> tuple:
         i, layers, cursor, sampled = state
-        live, cache = unfinished(cursor), list[KV](layers)
+        live = unfinished(cursor)
+        cache = list[KV](layers)
         rows = jnp.where(live, jnp.arange(slots) * length + cursor.position, NOWHERE)
 
         def attend(layer: int, q: Array, k: Array, v: Array) -> Array:
@@ -131,7 +142,7 @@ def decode(
 
         x = decoder.forward(model, weights, cursor.token, cursor.position, attend)
         logits = _logits(model, decoder.head_weights(weights), x)
-        new = draw(rules, logits, orders.temperature, orders.noise[i])
+        new = draw(params, logits, inputs.temperature, inputs.noise[i])
         cursor = Cursor(jnp.where(live, new.tokens, cursor.token), cursor.position + live)
         sampled = jax.tree.map(lambda x, y: x.at[i].set(jnp.where(live, y, -1)), sampled, new)
         return i + 1, cache, cursor, sampled
@@ -156,27 +167,31 @@ class Prompt(NamedTuple):
 
 
 def prefill(
-    weights: Weights, cache: Cache, prompts: list[Prompt], lenders: list[Prompt]
+    weights: Weights, cache: Cache, prompts: list[Prompt], cached_prefixes: list[Prompt]
 ) -> tuple[Array, np.ndarray]:
     """Caches the prompts. Returns hidden states, and where each prompt's last token is in them.
 
     A node of the prompts' tree is computed once, or not at all if some slot has it, be that a
-    prompt's own or a lender's. It is then copied to every slot that lacks it.
+    prompt's own or a cached prefix's. It is then copied to every slot that lacks it.
     """
-    model, tree = cache.model, prefix_tree.build([p.tokens for p in prompts + lenders])
+    model = cache.model
+    tree = prefix_tree.build([p.tokens for p in prompts + cached_prefixes])
     found = np.full(len(tree.tokens), -1)  # each node's row in the cache
-    lacking, their_rows = [], []
-    for (tokens, slot, cached), path in zip(prompts + lenders, tree.paths, strict=True):
+    lacking = []
+    their_rows = []
+    for (tokens, slot, cached), path in zip(prompts + cached_prefixes, tree.paths, strict=True):
         if slot is not None:
             found[path[:cached]] = cache.rows(slot, 0, cached)
             lacking.append(path[cached:])
             their_rows.append(cache.rows(slot, cached, len(tokens)))
     tips = [path[-1] for path in tree.paths[: len(prompts)]]
     found[tips] = -1  # the cache has no hidden states
-    old, new = np.flatnonzero(found >= 0), np.flatnonzero(found < 0)
+    old = np.flatnonzero(found >= 0)
+    new = np.flatnonzero(found < 0)
 
-    nodes = empty(model, bucket(len(found), model.pack_tokens, 1))  # one layer's at a time
-    add_old, add_new = Copy(model, [found[old]], [old]), Copy(model, [np.arange(len(new))], [new])
+    nodes = empty(model, bucket(len(found), model.micro_batch_tokens, 1))  # one layer's at a time
+    add_old = Copy(model, [found[old]], [old])
+    add_new = Copy(model, [np.arange(len(new))], [new])
     hand_out = Copy(model, lacking, their_rows)
     tokens, positions, sees = model.place(prefix_tree.lay_out(model, tree, new))
 
@@ -192,10 +207,10 @@ def prefill(
 
 @partial(jax.jit, static_argnums=(0, 1))
 def first_tokens(
-    model: Model, rules: Rules, head: Weights, x: Array, at: Array, orders: Orders
+    model: Model, params: SamplingParams, head: Weights, x: Array, at: Array, inputs: DecodeInputs
 ) -> Sampled:
     """The token after each of the hidden states x[at]."""
-    first = draw(rules, _logits(model, head, x[at]), orders.temperature, orders.noise[0])
+    first = draw(params, _logits(model, head, x[at]), inputs.temperature, inputs.noise[0])
     return model.constrain(jax.tree.map(lambda x: x[None], first))
 
 

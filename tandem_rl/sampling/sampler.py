@@ -34,9 +34,9 @@ import numpy as np
 from tandem_rl.episode import common_prefix
 from tandem_rl.model import decoder
 from tandem_rl.model.placement import Model, Weights, bucket
-from tandem_rl.model.prefix_tree import Packer, pad
+from tandem_rl.model.prefix_tree import MicroBatcher, pad
 from tandem_rl.sampling import cache, generation
-from tandem_rl.sampling.generation import Cursor, Orders, Prompt, Rules, Sampled
+from tandem_rl.sampling.generation import Cursor, DecodeInputs, Prompt, Sampled, SamplingParams
 
 GATHER_SECS = 0.25  # how long a sequence is expected to ask, after it opens or is answered
 TINY_CACHE_BYTES = 2**25
@@ -100,10 +100,12 @@ class _Request:
 
 
 class Sampler:
-    def __init__(self, model: Model, rules: Rules, slots: int = 64, capacity: int = 2**30) -> None:
+    def __init__(
+        self, model: Model, params: SamplingParams, slots: int = 64, capacity: int = 2**30
+    ) -> None:
         """Decodes up to `slots` sequences at once, in a cache of up to `capacity` tokens."""
         self.model = model
-        self.rules = rules
+        self.params = params
         self.capacity = capacity
         self._slots = slots
         self._policy = _Policy({}, -1)
@@ -178,22 +180,24 @@ class Sampler:
 
     def _run(self) -> None:
         try:
-            patience: float | None = None
+            timeout: float | None = None
             while not self._stopping:
-                self._take_in(patience)
-                patience = self._round()
+                self._take_in(timeout)
+                timeout = self._round()
         except Exception as cause:
-            self._cache.layers, self._unread = [], []
+            self._cache.layers = []
+            self._unread = []
             while not self._stopping:  # every request fails from now on
                 for request in self._asking():
                     error = SamplerError(f"the sampler failed: {cause}")
-                    error.__cause__, request.sequence.request = cause, None
+                    error.__cause__ = cause
+                    request.sequence.request = None
                     request.future.set_exception(error)
                 self._take_in(None)
 
-    def _take_in(self, patience: float | None) -> None:
+    def _take_in(self, timeout: float | None) -> None:
         with contextlib.suppress(queue.Empty):
-            news = self._inbox.get(timeout=patience)
+            news = self._inbox.get(timeout=timeout)
             while True:
                 if isinstance(news, Sequence):
                     self._sequences.append(news)
@@ -256,7 +260,8 @@ class Sampler:
         running = asking[: max(self._slots - held, 0)]
         # A reply of one token comes out of its prefill, and needs no slot.
         wanting = [r.sequence for r in running if r.stop > len(r.prompt) + 1]
-        chosen, left_out = set(wanting), set()
+        chosen = set(wanting)
+        left_out = set()
         candidates = [s for s in self._sequences if s in chosen or s.slot is not None]
         resident: list[Sequence] = []
         length = 0
@@ -292,14 +297,16 @@ class Sampler:
         slots = min(slots, self.capacity // length)
         # Plain attention reads the whole cache, so that grows by stages, unless it is tiny.
         final = max((s.request.stop if s.request else s.cached + 1 for s in resident), default=1)
-        final, tiny = self._rounded(final, 4), TINY_CACHE_BYTES // self.model.cached_token_bytes
+        final = self._rounded(final, 4)
+        tiny = TINY_CACHE_BYTES // self.model.cached_token_bytes
         at_once = self.model.cudnn or final <= 2 * length or slots * final <= tiny
         return slots, final if at_once and slots * final <= self.capacity else length
 
     def _must_reshape(self, resident: list[Sequence]) -> bool:
         if not resident:
             return not self._cache.layers
-        holders, now = {s for s in self._sequences if s.slot is not None}, self._cache
+        holders = {s for s in self._sequences if s.slot is not None}
+        now = self._cache
         too_small = len(resident) > now.slots or max(map(self._needs, resident)) > now.length
         rows = math.prod(self._shape_for(resident)) * (2 if holders else 1.4)
         return too_small or rows <= now.slots * now.length or not holders <= set(resident)
@@ -310,14 +317,16 @@ class Sampler:
         self._cache.reshape(slots, length, list(kept.values()))
         for sequence in self._sequences:
             if sequence.slot is not None and sequence not in kept:
-                sequence.slot, sequence.cached = None, 0
+                sequence.slot = None
+                sequence.cached = 0
                 if sequence.request:
                     sequence.request.queued = 0
         tokens, positions = np.zeros((2, slots), np.int32)
         for slot, sequence in enumerate(kept):
             sequence.slot = slot
             if (request := sequence.request) and request.queued:
-                tokens[slot], positions[slot] = request.reply.tokens[-1], request.length - 1
+                tokens[slot] = request.reply.tokens[-1]
+                positions[slot] = request.length - 1
         self._cursor = self.model.place(Cursor(tokens, positions))  # type: ignore[arg-type]
 
     # 2. Work for the device
@@ -325,44 +334,49 @@ class Sampler:
     def _prefill(self, starting: list[_Request]) -> None:
         # Prompts in one pass share their cache. An episode must not get rows from older weights
         # than it began with, so those that began with different versions go in different passes.
-        packers = defaultdict[int, Packer[_Request]](lambda: Packer(self.model))
+        batchers = defaultdict[int, MicroBatcher[_Request]](lambda: MicroBatcher(self.model))
         for request in sorted(starting, key=lambda request: request.tokens().tobytes()):
             if not request.sequence.cached:
                 request.sequence.cached_since = self._policy.version
-            packers[request.sequence.cached_since].add([request], [request.tokens()])
-        for requests in (pack for packer in packers.values() for pack in packer.take_all()):
+            batchers[request.sequence.cached_since].add([request], [request.tokens()])
+        for requests in (
+            micro_batch for batcher in batchers.values() for micro_batch in batcher.take_all()
+        ):
             prompts = [Prompt(r.tokens(), r.sequence.slot, r.sequence.cached) for r in requests]
-            lenders = self._lenders(requests)
-            x, tips = generation.prefill(self._policy.weights, self._cache, prompts, lenders)
+            cached_prefixes = self._cached_prefixes(requests)
+            x, tips = generation.prefill(
+                self._policy.weights, self._cache, prompts, cached_prefixes
+            )
             for i in range(0, len(requests), FIRST_TOKENS):
                 some = slice(i, i + FIRST_TOKENS)
                 self._begin_replies(requests[some], x, tips[some])
 
-    def _lenders(self, requests: list[_Request]) -> list[Prompt]:
+    def _cached_prefixes(self, requests: list[_Request]) -> list[Prompt]:
         """For those that start late, a sibling whose slot has their prompt."""
         since = requests[0].sequence.cached_since
         holders = [s for s in self._sequences if s.slot is not None and s.cached_since == since]
-        lenders = []
+        cached_prefixes = []
         for prompt in {
             r.prompt.tobytes(): r.prompt for r in requests if not r.sequence.cached
         }.values():
             having = (
                 s for s in holders if np.array_equal(s.tokens[: s.cached][: len(prompt)], prompt)
             )
-            if lender := next(having, None):
-                lenders.append(Prompt(prompt, lender.slot, len(prompt)))
-        return lenders
+            if holder := next(having, None):
+                cached_prefixes.append(Prompt(prompt, holder.slot, len(prompt)))
+        return cached_prefixes
 
     def _begin_replies(self, requests: list[_Request], x: jax.Array, tips: np.ndarray) -> None:
-        columns, sequences = dict(enumerate(requests)), [r.sequence for r in requests]
+        columns = dict(enumerate(requests))
+        sequences = [r.sequence for r in requests]
         slots = [cache.NOWHERE if s.slot is None else s.slot for s in sequences]
         slots, at, positions = self.model.place(
             [pad(slots, FIRST_TOKENS, fill=cache.NOWHERE), pad(tips, FIRST_TOKENS)]
             + [pad([r.length - 1 for r in requests], FIRST_TOKENS)]
         )
         head = decoder.head_weights(self._policy.weights)
-        orders = self._orders(columns, positions, 1)
-        first = generation.first_tokens(self.model, self.rules, head, x, at, orders)
+        inputs = self._inputs(columns, positions, 1)
+        first = generation.first_tokens(self.model, self.params, head, x, at, inputs)
         self._cursor = generation.point(self.model, self._cursor, slots, first, positions)
         self._unread.append((columns, first, self._policy.version))
         for request in requests:
@@ -373,24 +387,27 @@ class Sampler:
         if not running:
             return
         columns = {r.sequence.slot or 0: r for r in running}
-        orders = self._orders(columns, self._cursor.position, self.model.sizes.tokens_a_read)
+        inputs = self._inputs(columns, self._cursor.position, self.model.sizes.tokens_a_read)
         self._cache.layers, self._cursor, sampled = generation.decode(
-            self.model, self.rules, self._policy.weights, self._cache.layers, self._cursor, orders
+            self.model, self.params, self._policy.weights, self._cache.layers, self._cursor, inputs
         )
         self._unread.append((columns, sampled, self._policy.version))
         for request in running:
             request.queued = min(request.queued + self.model.sizes.tokens_a_read, request.stop)
 
-    def _orders(self, columns: dict[int, _Request], positions: jax.Array, steps: int) -> Orders:
+    def _inputs(
+        self, columns: dict[int, _Request], positions: jax.Array, steps: int
+    ) -> DecodeInputs:
         size = len(positions)
-        keys, stops = np.zeros((size, 2), np.uint32), np.zeros(size, np.int32)
+        keys = np.zeros((size, 2), np.uint32)
+        stops = np.zeros(size, np.int32)
         temperatures = np.zeros(size, np.float32)
         for column, request in columns.items():
             keys[column] = request.key
             temperatures[column] = request.sequence.temperature
             stops[column] = request.stop
         noise = generation.gumbel_noise(self.model, steps, self.model.place(keys), positions)
-        return Orders(noise, *self.model.place((temperatures, stops)))
+        return DecodeInputs(noise, *self.model.place((temperatures, stops)))
 
     # 3. Results
 
@@ -419,13 +436,14 @@ class Sampler:
                 if request.sequence.slot is not None:
                     request.sequence.cached = request.length - 1
                 is_full = request.length == request.stop
-                if reply.was_stopped or is_full or reply.tokens[-1] in self.rules.end_tokens:
+                if reply.was_stopped or is_full or reply.tokens[-1] in self.params.end_tokens:
                     self._answer(request)
         del self._unread[:count]
 
     @staticmethod
     def _answer(request: _Request) -> None:
-        request.sequence.request, request.sequence.expected_until = None, _soon()
+        request.sequence.request = None
+        request.sequence.expected_until = _soon()
         request.sequence.tokens = request.tokens()
         request.future.set_result(request.reply)
 

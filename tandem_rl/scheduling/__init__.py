@@ -1,1 +1,1 @@
-"""Who does what: tickets, weights on their way to workers, and the processes of a run."""
+"""Who plays what: tickets and faults, the workers' connections, and weights on their way there."""

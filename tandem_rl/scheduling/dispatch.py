@@ -129,7 +129,7 @@ class Dispatcher:
                 say(f"worker {peer.index} joined from {peer.address}: {note}")
                 if number not in self._ledger.workers:
                     self._ledger.join(number, peer.capacity)
-            case comms.Group(), _Peer() as peer if number in self._ledger.workers:
+            case comms.GroupMessage(), _Peer() as peer if number in self._ledger.workers:
                 self._accept(number, peer.index, message)
             case comms.Failed(ticket, error), _Peer() as peer if number in self._ledger.workers:
                 self._tickets.fail(number, peer.index, ticket, str(error))
@@ -143,7 +143,8 @@ class Dispatcher:
                 raise comms.RefusedError(f"no such message as {type(message).__name__} is expected")
 
     def _admit(self, number: int, address: str, hello: comms.Hello) -> None:
-        job, about = self._job, hello.about or {}
+        job = self._job
+        about = hello.about or {}
         self._compare_code(hello.code, about)
         if hello.room < 1 or (hello.index or 0) < 0:
             raise comms.RefusedError("cannot join: index must be 0 or more, and room 1 or more")
@@ -191,7 +192,7 @@ class Dispatcher:
                 "that it adds to episodes may be missing: run the same Tandem on every host"
             )
 
-    def _accept(self, number: int, index: int, sent: comms.Group) -> None:
+    def _accept(self, number: int, index: int, sent: comms.GroupMessage) -> None:
         try:
             order = self._ledger.check_result(number, sent.ticket, sent.version)
             episodes = self._checked(sent, order.ticket.episodes) if order else []
@@ -203,7 +204,7 @@ class Dispatcher:
         self.delivered[index] += 1
         self._tickets.deliver(number, group, sent.prompt_length)
 
-    def _checked(self, sent: comms.Group, count: int) -> list[Episode]:
+    def _checked(self, sent: comms.GroupMessage, count: int) -> list[Episode]:
         c = self._job.config
         episodes = episode.from_wire(sent.episodes, sent.arrays, self._job.vocabulary)
         if len(episodes) not in (0, count):

@@ -12,18 +12,19 @@ from tandem_rl.console import progress
 from tandem_rl.episode import Group, from_wire
 from tandem_rl.hub.pretrained import Pretrained
 from tandem_rl.optional import addon
-from tandem_rl.run import metrics, preview
+from tandem_rl.run import preview
+from tandem_rl.run.metrics import Evaluation, Line
 from tandem_rl.run.results import Results
 from tandem_rl.scheduling.tickets import Tickets
 from tandem_rl.tasks import calls
 from tandem_rl.tasks.problems import Problems
 
-Answer = Callable[[comms.Ticket], Awaitable[comms.Group | comms.Failed]]
+Answer = Callable[[comms.TicketMessage], Awaitable[comms.GroupMessage | comms.Failed]]
 
 
 async def evaluate(
     config: Config, problems: Problems, source: Pretrained, answer: Answer, results: Results
-) -> metrics.Line:
+) -> Line:
     samples = config.num_generations if config.temperature else 1
     index = config.worker_index or 0
     tickets = Tickets(dataclasses.replace(config, num_generations=samples), None, problems, 0, 0)
@@ -32,7 +33,7 @@ async def evaluate(
     vocabulary = source.arch.vocabulary
     answered = asyncio.Event()
 
-    async def play(ticket: comms.Ticket) -> None:
+    async def play(ticket: comms.TicketMessage) -> None:
         if isinstance(sent := await answer(ticket), comms.Failed):
             tickets.fail(index, index, sent.ticket, sent.error)
         else:
@@ -40,7 +41,7 @@ async def evaluate(
             tickets.deliver(index, Group(sent.ticket, -1, index, 0, episodes), sent.prompt_length)
         answered.set()
 
-    tally = metrics.Evaluation(config.max_prompt_length, config.pass_reward)
+    metrics = Evaluation(config.max_prompt_length, config.pass_reward)
     async with calls.in_background() as start:
         for number in progress(tickets.ledger.evaluate(len(problems), samples), unit="problem"):
             while number not in tickets.ledger.results:
@@ -51,10 +52,10 @@ async def evaluate(
                 answered.clear()
             group = tickets.ledger.results.pop(number)
             group.ticket = group.row
-            tally.add(group)
+            metrics.add(group)
             results.add("episodes.jsonl", group.log_lines(0, config.temperature))
             if config.task == "swe" or any(episode.patch is not None for episode in group.episodes):
                 prediction = addon("swe").prediction(config, problems[group.row], group)
                 results.add("predictions.jsonl", [json.dumps(prediction)])
-    result = {"dataset": problems.name, "rows_ungradable": problems.skipped} | tally.result()
+    result = {"dataset": problems.name, "rows_ungradable": problems.skipped} | metrics.result()
     return result | {"k": samples, "pass@k": result[f"pass@{samples}"]}

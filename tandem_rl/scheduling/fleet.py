@@ -28,8 +28,10 @@ class StopRequested(Exception):
 class Fleet:
     def __init__(self, config: Config) -> None:
         """Listens at once, so that workers wait in the queue while the model loads."""
-        self._config, self._server = config, _listen(config)
-        self.address, self.stopping = self._server.address, False
+        self._config = config
+        self._server = _listen(config)
+        self.address = self._server.address
+        self.stopping = False
         self._local: list[LocalWorker] = []
 
     def start_local_workers(self, plan: Plan) -> None:
@@ -37,7 +39,8 @@ class Fleet:
             self._local.append(LocalWorker(self._config, self.address, index, plan.worker))
 
     def accept(self, run: Run, dtype: str, frozen: comms.Arrays) -> None:
-        c, source = run.config, run.source
+        c = run.config
+        source = run.source
         chat = dataclasses.asdict(run.chat)
         job = Job(c, run.code, source.config, source.arch.vocabulary, chat, dtype, run.folder.began)
         last_step = c.max_steps if run.samples else 0  # that needs tickets
@@ -56,27 +59,28 @@ class Fleet:
             raise StopRequested
 
     def wait_for(self, ticket: int) -> Group:
-        started, patience = time.monotonic(), 20
+        started = time.monotonic()
+        next_notice = 20
         self.check_stop()
         while not (group := self.dispatcher.take(ticket, timeout=0.1)):
             self.check_stop()
             connected = self.dispatcher.connected()
             for index, worker in enumerate(self._local):
                 worker.check(index in connected, self.dispatcher.delivered[index])
-            if time.monotonic() - started > patience:
+            if time.monotonic() - started > next_notice:
                 what = f"ticket {ticket}" if ticket >= 0 else "its held-out problems"
                 who = f"a worker to {f'take {what}' if connected else f'connect to {self.address}'}"
                 if holders := self.dispatcher.holders(ticket):
                     who = f"worker {holders[0]} to finish {what}"
-                say(f"waiting for {who} ({patience} s so far)")
-                patience += min(patience, 300)
+                say(f"waiting for {who} ({next_notice} s so far)")
+                next_notice += min(next_notice, 300)
         return group
 
     def close(self, *farewell: comms.Done | comms.Refused) -> None:
         """Without a farewell, remote workers wait for the trainer to come back."""
         with contextlib.ExitStack() as later:
             while self._local:
-                later.callback(self._local.pop().stop, patience=2 if farewell else 0)
+                later.callback(self._local.pop().stop, timeout=2 if farewell else 0)
             self._server.close(*farewell)
 
     def __enter__(self) -> "Fleet":

@@ -5,7 +5,7 @@ Staleness:
   2. They are issued once version t - 1 - max_staleness is out, and are played with that version
      or a newer one. So lag is bounded when work is issued, and no result is dropped for its age.
   3. A ticket is open until its first result arrives. Later results are ignored.
-  4. An open ticket that nobody holds goes to the least busy worker with room, lowest number first.
+  4. Open tickets that nobody holds go, lowest number first, to the least busy worker with space.
      Evaluation tickets have negative numbers, so they go first.
 
 Faults. A failure alone does not say whether the row, the worker or the world is at fault, so it
@@ -29,9 +29,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
 STRIKES = 2  # failures that count against a row, or failures in a row on a worker
-LOSSES_ALONE, LOSSES_BAD = 2, 4
-FIRST_REST, LONGEST_REST, LONGEST_PASSED_OVER = 0.2, 30.0, 600.0  # seconds
-SLOW, LEAST_SLOW, SLOW_AT_FIRST = 3, 1.0, 20.0  # times the usual duration; seconds; seconds
+LOSSES_ALONE = 2
+LOSSES_BAD = 4
+FIRST_REST_SECS = 0.2  # of a worker that is set aside, between probes
+LONGEST_REST_SECS = 30.0
+LONGEST_PASSED_OVER_SECS = 600.0
+SLOW = 3  # a ticket is overdue after this many times the usual duration ...
+LEAST_SLOW = 1.0  # ... and these seconds; or, before any has come back, ...
+SLOW_AT_FIRST = 20.0  # ... these seconds
 
 
 @dataclass(eq=False)
@@ -63,8 +68,8 @@ class Order(NamedTuple):
 
 
 @dataclass
-class Worker:
-    room: int  # the episodes that it can hold
+class WorkerState:
+    capacity: int  # the episodes that it can hold
     orders: dict[int, Order] = field(default_factory=dict)
     load: int = 0  # their episodes
     delivered: int = 0
@@ -88,15 +93,18 @@ class Ledger(Generic[Result]):
     ) -> None:
         """`step` is the number of steps already trained."""
         self._is_known_bad = is_known_bad
-        self._batch_size, self._generations = batch_size, generations
-        self._max_staleness, self._max_steps = max_staleness, max_steps
+        self._batch_size = batch_size
+        self._generations = generations
+        self._max_staleness = max_staleness
+        self._max_steps = max_steps
         self.version = step
-        self.workers: dict[int, Worker] = {}
+        self.workers: dict[int, WorkerState] = {}
         self.open: dict[int, Ticket] = {}
         self.results: dict[int, Result] = {}  # until the trainer takes them
         self.bad: list[Ticket] = []  # until the caller retries or closes them
         self._unheld: list[int] = []  # a heap, which may also hold tickets that no longer are
-        self._issued, self._lowest = step * batch_size, 0
+        self._issued = step * batch_size
+        self._lowest = 0
         self._durations: deque[float] = deque(maxlen=64)
 
     # Tickets open and close
@@ -141,16 +149,18 @@ class Ledger(Generic[Result]):
 
     # What workers do
 
-    def join(self, worker: int, room: int) -> None:
-        self.workers[worker] = Worker(room)
+    def join(self, worker: int, capacity: int) -> None:
+        self.workers[worker] = WorkerState(capacity)
 
     def leave(self, worker: int, error: str = "") -> list[Ticket]:
         """Returns the tickets that it held. With an `error`, they may have been its undoing."""
-        orders = self.workers.pop(worker, Worker(0)).orders.values()
+        orders = self.workers.pop(worker, WorkerState(0)).orders.values()
         held = [order.ticket for order in orders if self._is_wanted(order.ticket)]
         for ticket in held:
             self._give_back(worker, ticket)
-            ticket.losses, ticket.error = ticket.losses + bool(error and not ticket.holders), error
+            if error and not ticket.holders:
+                ticket.losses += 1
+            ticket.error = error
             if ticket.losses >= LOSSES_BAD:
                 self.bad.append(ticket)
         return held
@@ -173,22 +183,25 @@ class Ledger(Generic[Result]):
         """Returns the ticket if its result is still wanted. The caller closes it or retries it."""
         if not (order := self.check_result(worker, number, version)):
             return None
-        state, ticket = self.workers[worker], order.ticket
+        state = self.workers[worker]
+        ticket = order.ticket
         self._hand_in(state, number)
         state.delivered += 1
         if order.issued > state.struck_at:  # rule 5
             for failure in state.unjudged:
                 self._strike(failure, now)
-            state.unjudged, state.strikes = [], 0
+            state.unjudged = []
+            state.strikes = 0
         if not self._is_wanted(ticket):
             return None
         for other in (self.workers[w] for w in ticket.holders - {worker}):
             if other.orders[number].issued < order.issued:  # rule 8
                 other.outrun += 1
-                rest = self._patience * 4 ** min(other.outrun, 9)
-                other.passed_over_until = now + min(rest, LONGEST_PASSED_OVER)
+                rest = self._overdue_after * 4 ** min(other.outrun, 9)
+                other.passed_over_until = now + min(rest, LONGEST_PASSED_OVER_SECS)
         self._durations.append(now - order.issued)
-        state.outrun, state.passed_over_until = 0, now
+        state.outrun = 0
+        state.passed_over_until = now
         return ticket
 
     def fail(self, worker: int, number: int, error: str, now: float) -> None:
@@ -197,17 +210,19 @@ class Ledger(Generic[Result]):
             return
         order = self._hand_in(state, number)
         if order.issued > state.struck_at:  # rule 6; work that fails together counts once
-            state.unjudged, state.strikes, state.struck_at = [], state.strikes + 1, now
+            state.unjudged = []
+            state.strikes = state.strikes + 1
+            state.struck_at = now
             if state.strikes >= STRIKES:
-                rest = FIRST_REST * 2 ** min(state.strikes - STRIKES, 20)
-                state.rests_until = now + min(rest, LONGEST_REST)
+                rest = FIRST_REST_SECS * 2 ** min(state.strikes - STRIKES, 20)
+                state.rests_until = now + min(rest, LONGEST_REST_SECS)
         if self._is_wanted(order.ticket):
             order.ticket.error = error
             state.unjudged.append(order)
             self._give_back(worker, order.ticket)
 
     @staticmethod
-    def _hand_in(state: Worker, number: int) -> Order:
+    def _hand_in(state: WorkerState, number: int) -> Order:
         state.load -= state.orders[number].ticket.episodes
         return state.orders.pop(number)
 
@@ -218,7 +233,8 @@ class Ledger(Generic[Result]):
     def _strike(self, failure: Order, now: float) -> None:
         ticket = failure.ticket
         if self._is_wanted(ticket) and failure.issued >= ticket.struck_at:
-            ticket.strikes, ticket.struck_at = ticket.strikes + 1, now
+            ticket.strikes = ticket.strikes + 1
+            ticket.struck_at = now
             if ticket.strikes >= STRIKES:
                 self.bad.append(ticket)
 
@@ -237,14 +253,17 @@ class Ledger(Generic[Result]):
             + self._probes(awake, now)
         )
 
-    def _first_orders(self, workers: dict[int, Worker], now: float) -> list[Order]:
-        def has_room(state: Worker) -> bool:
-            return state.load < state.room and not self._is_alone(state)
+    def _first_orders(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
+        def has_capacity(state: WorkerState) -> bool:
+            return state.load < state.capacity and not self._is_alone(state)
 
         free = {
-            worker: state for worker, state in workers.items() if self._unheld and has_room(state)
+            worker: state
+            for worker, state in workers.items()
+            if self._unheld and has_capacity(state)
         }
-        orders, passed = [], set()
+        orders = []
+        passed = set()
         while self._unheld and free:
             ticket = self.open.get(heapq.heappop(self._unheld))
             if not ticket or ticket.holders or ticket in self.bad:
@@ -255,17 +274,23 @@ class Ledger(Generic[Result]):
                 free.pop(worker, None)  # type: ignore[arg-type]  # it is left to finish first
                 continue
             orders.append(self._order(worker, ticket, now))
-            if not has_room(free[worker]):
+            if not has_capacity(free[worker]):
                 del free[worker]
         for number in passed:
             heapq.heappush(self._unheld, number)
         return orders
 
     def _taker(
-        self, ticket: Ticket, workers: dict[int, Worker], free: dict[int, Worker], now: float
+        self,
+        ticket: Ticket,
+        workers: dict[int, WorkerState],
+        free: dict[int, WorkerState],
+        now: float,
     ) -> int | None:
-        def is_proven(state: Worker) -> bool:
-            on_time = all(now - order.issued <= self._patience for order in state.orders.values())
+        def is_proven(state: WorkerState) -> bool:
+            on_time = all(
+                now - order.issued <= self._overdue_after for order in state.orders.values()
+            )
             return bool(state.delivered) and on_time and self._may_take(state, ticket)
 
         proven = [worker for worker, state in workers.items() if ticket.losses and is_proven(state)]
@@ -274,20 +299,21 @@ class Ledger(Generic[Result]):
         able = [w for w in proven or free if w in free and self._may_take(free[w], ticket)]
         return min(able, key=lambda worker: free[worker].load, default=None)
 
-    def _second_orders(self, workers: dict[int, Worker], now: float) -> list[Order]:
+    def _second_orders(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
         idle = {worker: state for worker, state in workers.items() if not state.orders}
         if not idle:
             return []
         held = {order.ticket for state in self.workers.values() for order in state.orders.values()}
-        orders, patience = [], self._patience
+        orders = []
+        overdue_after = self._overdue_after
         for ticket in sorted(filter(self._is_wanted, held), key=lambda ticket: ticket.number):
             latest = max(self.workers[w].orders[ticket.number].issued for w in ticket.holders)
-            able = [w for w, s in idle.items() if s.load < s.room and self._may_take(s, ticket)]
-            if able and now - latest > patience * len(ticket.holders):
+            able = [w for w, s in idle.items() if s.load < s.capacity and self._may_take(s, ticket)]
+            if able and now - latest > overdue_after * len(ticket.holders):
                 orders.append(self._order(min(able, key=lambda w: idle[w].load), ticket, now))
         return orders
 
-    def _probes(self, workers: dict[int, Worker], now: float) -> list[Order]:
+    def _probes(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
         orders = []
         for worker, state in workers.items() if self.open else ():
             on_trial = state.unjudged or state.strikes >= STRIKES
@@ -298,19 +324,19 @@ class Ledger(Generic[Result]):
         return orders
 
     @property
-    def _patience(self) -> float:
+    def _overdue_after(self) -> float:
         if not self._durations:
             return SLOW_AT_FIRST
         return max(SLOW * statistics.median(self._durations), LEAST_SLOW)
 
-    def _is_alone(self, state: Worker) -> bool:
+    def _is_alone(self, state: WorkerState) -> bool:
         return len(state.orders) == 1 and any(
             order.ticket.is_suspect and self._is_wanted(order.ticket)
             for order in state.orders.values()
         )
 
     @staticmethod
-    def _may_take(state: Worker, ticket: Ticket) -> bool:
+    def _may_take(state: WorkerState, ticket: Ticket) -> bool:
         """A result names only its ticket, so a worker may not hold two attempts of one."""
         failed = any(order.ticket is ticket for order in state.unjudged)
         return ticket.number not in state.orders and not failed

@@ -44,10 +44,10 @@ class _Process:
         self.kill = self._process.kill
         self._relay = comms.spawn(self._copy_output)
 
-    def stop(self, patience: float) -> None:
+    def stop(self, timeout: float) -> None:
         assert self._process.stdin
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(patience)
+            self._process.wait(timeout)
         self._process.stdin.close()
         try:
             self._process.wait(10)
@@ -80,7 +80,8 @@ class LocalWorker:
             self._launch = partial(
                 _Process, own, devices.reserving(config, share) if shares else {}
             )
-        self._index, self._heartbeat = index, config.heartbeat_timeout_secs
+        self._index = index
+        self._heartbeat = config.heartbeat_timeout_secs
         self._deaths = self._delivered = 0
         self._start()
 
@@ -93,9 +94,12 @@ class LocalWorker:
         """Restarts a worker that has died, or that is alive but has not been heard of."""
         now = time.monotonic()
         if delivered > self._delivered:
-            self._deaths, self._delivered, self._has_connected = 0, delivered, True
+            self._deaths = 0
+            self._delivered = delivered
+            self._has_connected = True
         if connected:
-            self._has_connected, self._absent_since = True, None
+            self._has_connected = True
+            self._absent_since = None
         self._absent_since = self._absent_since or (None if connected else now)
         limit = self._heartbeat if self._has_connected else START_SECS
         if self._absent_since and now - self._absent_since > limit:
@@ -110,6 +114,6 @@ class LocalWorker:
         warn(f"local worker {self._index} ended with status {status}; starting it again")
         self._start()
 
-    def stop(self, patience: float = 0) -> None:
-        """Ends the worker, unless it exits by itself within `patience` seconds."""
-        self._running.stop(patience)
+    def stop(self, timeout: float = 0) -> None:
+        """Ends the worker, unless it exits by itself within `timeout` seconds."""
+        self._running.stop(timeout)

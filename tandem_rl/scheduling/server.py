@@ -26,14 +26,17 @@ class Server:
     """The trainer's end. Workers are numbers, and each has a thread that calls `hear`."""
 
     def __init__(self, address: str, timeout: float, log: Callable[[str], None]) -> None:
-        self._key, self._timeout, self._log = comms.secret(), timeout, log
+        self._key = comms.secret()
+        self._timeout = timeout
+        self._log = log
         host, port = comms.split_address(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self._listener = socket.create_server((host, port), family=family, backlog=1024)
         self.address = f"{address.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
         self._links: dict[int, Link] = {}  # oldest first
         self._threads: list[threading.Thread] = []
-        self._closing, self._farewell = False, list[Any]()
+        self._closing = False
+        self._farewell = list[Any]()
 
     def start(self, hear: Callable[[int, str, Any], None]) -> None:
         """Begins to accept workers. `hear` gets a worker's number, its host, and a message."""
@@ -48,7 +51,8 @@ class Server:
         """Without a farewell, workers wait for the trainer to come back."""
         if self._closing:
             return
-        self._farewell, deadline = list(farewell), time.monotonic() + 5 * bool(farewell)
+        self._farewell = list(farewell)
+        deadline = time.monotonic() + (5 if farewell else 0)
         for link in self._links.copy().values():
             if link.writer:  # the others get it when their handshake ends
                 link.finish(*farewell)
@@ -85,7 +89,8 @@ class Server:
 
     def _serve(self, peer: int, host: str, hear: Callable[[int, str, Any], None]) -> None:
         """To turn a worker away, `hear` raises RefusedError."""
-        link, reason = self._links[peer], "an error in the trainer"
+        link = self._links[peer]
+        reason = "an error in the trainer"
         try:
             comms.greet_worker(link, self._key, self._timeout)
             if self._farewell:
@@ -93,7 +98,8 @@ class Server:
             while True:
                 hear(peer, host, comms.named(link.read()))
         except (ProtocolError, RefusedError) as error:
-            self._log(f"refused a worker at {host}: {(reason := str(error))!a:.600}")
+            reason = str(error)
+            self._log(f"refused a worker at {host}: {reason!a:.600}")
             hear(peer, host, Left(reason))
             with contextlib.suppress(OSError):
                 link.refuse(reason)

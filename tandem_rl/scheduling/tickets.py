@@ -21,7 +21,8 @@ from tandem_rl.tasks.problems import Problems
 
 OUTAGE_SECS = 900  # for which everything may fail
 FIRST_OUTAGE_SECS = 60  # if nothing has ever worked, the code is most likely wrong
-RECENT_ROWS, BAD_ROWS = 100, 20  # of so many rows, so many bad ones cannot be chance
+RECENT_ROWS = 100  # whose fates tell whether failures are widespread
+BAD_ROWS = 20  # among those, this many cannot be chance
 MAX_ATTEMPTS = 1000  # rows in a row that count as "none will do"
 
 RowOf = tuple[Problems, int]
@@ -59,11 +60,12 @@ class Tickets:
             return good[ticket.number % len(good)]
         return problems, problems.draw(self._config.seed, -ticket.number, 1)
 
-    def assign(self) -> dict[int, list[comms.Ticket]]:
+    def assign(self) -> dict[int, list[comms.TicketMessage]]:
         """What to send to each worker now."""
         while self.ledger.bad:
             self._replace(self.ledger.bad.pop())
-        c, by_worker = self._config, defaultdict(list)
+        c = self._config
+        by_worker = defaultdict(list)
         for worker, ticket, _ in self.ledger.assign(time.monotonic()):
             problems, row = self.row_of(ticket)
             temperature = c.temperature
@@ -75,7 +77,7 @@ class Tickets:
             epoch = step * c.batch_size / len(self._problems or problems)
             order = ticket.number, problems[row], ticket.episodes, temperature, seed
             by_worker[worker].append(
-                comms.Ticket(*order, True, {"global_step": step, "epoch": epoch})
+                comms.TicketMessage(*order, True, {"global_step": step, "epoch": epoch})
             )
         return by_worker
 

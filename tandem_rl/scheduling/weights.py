@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from comms import Arrays, Tensor, Weights
+from comms import Arrays, Tensor, WeightsMessage
 
 
 def whole(name: str, tensor: np.ndarray) -> Tensor:
@@ -37,7 +37,9 @@ def difference(name: str, old: np.ndarray, new: np.ndarray) -> Tensor:
 
 class _Version:
     def __init__(self, number: int, tensors: Arrays, before: Arrays) -> None:
-        self.number, self.tensors, self._before = number, tensors, dict(before)
+        self.number = number
+        self.tensors = tensors
+        self._before = dict(before)
         self._changes: dict[str, Future[Tensor]] = {}
         self._lock = threading.Lock()
 
@@ -62,8 +64,11 @@ class Recipient:
 class Publisher:
     def __init__(self, frozen: Arrays) -> None:
         """`frozen` is what is not trained, which each worker is sent once."""
-        self._frozen, self._latest = frozen, _Version(-1, {}, {})
-        self._lock, self._bytes, self._seconds = threading.Lock(), 0, 0.0
+        self._frozen = frozen
+        self._latest = _Version(-1, {}, {})
+        self._lock = threading.Lock()
+        self._bytes = 0
+        self._seconds = 0.0
 
     def publish(self, number: int, tensors: Arrays) -> None:
         """The arrays must never change."""
@@ -74,10 +79,11 @@ class Publisher:
         """What has been sent since the last call, summed over the workers."""
         with self._lock:
             sent = {"bytes_synced": self._bytes, "sync_seconds": self._seconds}
-            self._bytes, self._seconds = 0, 0.0
+            self._bytes = 0
+            self._seconds = 0.0
         return sent
 
-    def catch_up(self, worker: Recipient) -> Iterator[Tensor | Weights]:
+    def catch_up(self, worker: Recipient) -> Iterator[Tensor | WeightsMessage]:
         """What a worker lacks, decided when its turn comes, so that a slow one skips versions."""
         latest = self._latest
         if latest.number < 0 or worker.version == latest.number:
@@ -91,4 +97,4 @@ class Publisher:
             with self._lock:
                 self._bytes += sum(array.nbytes for array in message.arrays.values())
                 self._seconds += time.monotonic() - started
-        yield Weights(latest.number, {})
+        yield WeightsMessage(latest.number, {})

@@ -60,7 +60,8 @@ class Caller:
     """
 
     def __init__(self, threads: Threads) -> None:
-        self.threads, self.abandoned = threads, False
+        self.threads = threads
+        self.abandoned = False
         self.awaiting: Future | None = None  # a coroutine that the present call waits for
         self._calls: queue.SimpleQueue | None = None
 
@@ -79,7 +80,8 @@ class Caller:
         finally:
             if late := not outcome.done():  # so the next call gets a new thread
                 self._calls.put(None)
-                self._calls, self.abandoned = None, True
+                self._calls = None
+                self.abandoned = True
                 if self.awaiting:
                     self.awaiting.cancel()  # which gives back any lock that it holds
         if late:
@@ -171,7 +173,9 @@ class IdleClock:
     """Counts the time during which nobody is inside `paused`."""
 
     def __init__(self) -> None:
-        self._inside, self._since, self._seconds = 0, time.monotonic(), 0.0
+        self._inside = 0
+        self._since = time.monotonic()
+        self._seconds = 0.0
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -180,10 +184,12 @@ class IdleClock:
         try:
             yield
         finally:
-            self._inside, self._since = self._inside - 1, time.monotonic()
+            self._inside = self._inside - 1
+            self._since = time.monotonic()
 
     def take(self) -> float:
-        seconds, self._seconds = self._seconds, 0.0
+        seconds = self._seconds
+        self._seconds = 0.0
         return seconds
 
 

@@ -49,7 +49,7 @@ def test_a_window_bounds_the_keys_that_are_gathered():
 
 def packed(model, prompt, reply, count):
     episodes = [make_episode([1] * prompt, [i] * reply) for i in range(2, 2 + count)]
-    return prefix_tree.pack(model, [(e.tokens, e.mask) for e in episodes])
+    return prefix_tree.micro_batch(model, [(e.tokens, e.mask) for e in episodes])
 
 
 def test_shapes_are_few_and_attention_does_not_grow_with_the_group():
@@ -68,10 +68,12 @@ def test_on_an_accelerator_every_key_length_is_a_multiple_of_128():
 
 
 def deal(groups, budget, most=None, longest=9999):
-    packer = prefix_tree.Packer(sized(MODEL, pack_tokens=budget, longest_pack=longest), most)
+    batcher = prefix_tree.MicroBatcher(
+        sized(MODEL, micro_batch_tokens=budget, longest_micro_batch=longest), most
+    )
     for group in groups:
-        packer.add(group, group)
-    return list(map(len, packer.take_all()))
+        batcher.add(group, group)
+    return list(map(len, batcher.take_all()))
 
 
 def test_a_long_prompt_is_shared_even_beyond_the_budget():
@@ -93,20 +95,22 @@ def test_logprobs_and_gradients_match_the_textbook(tmp_path, path):
     source, model, weights = load(synthetic.write(tmp_path, **family), "tokens")
     model = dataclasses.replace(model, fused="fused" in path)
     if path in ("in pieces", "fused, recomputed"):  # as long episodes are
-        model = sized(model, pack_tokens=64, longest_kept=64, scores=1, logits=64 * 264)
+        model = sized(model, micro_batch_tokens=64, longest_kept=64, scores=1, logits=64 * 264)
     ids = np.random.default_rng(0).integers(0, 264, (4, 70)).tolist()
     episodes = [
         make_episode(ids[0], ids[1][:30], ids[2][:9], ids[3][:31]),
         make_episode(ids[0], ids[1][:10] + ids[2][:60]),
     ]
     episodes.append(episodes[0])
-    pack = prefix_tree.pack(model, [(e.tokens, e.mask) for e in episodes])
+    micro_batch = prefix_tree.micro_batch(model, [(e.tokens, e.mask) for e in episodes])
 
     def slow(w):
         return jnp.concatenate([slow_logprobs(source.arch, w, e, 0.7, jnp) for e in episodes])
 
     slope = np.float32(np.cos(np.arange(192)))
-    logp, pull_back = jax.vjp(lambda w: decoder.token_logprobs(model, w, pack, 0.7)[:192], weights)
+    logp, pull_back = jax.vjp(
+        lambda w: decoder.token_logprobs(model, w, micro_batch, 0.7)[:192], weights
+    )
     both = jax.jit(lambda w: (slow(w), jax.grad(lambda w: slow(w) @ slope)(w)))
     expected, gradient = both(weights)
     np.testing.assert_allclose(logp, expected, atol=1e-4)
@@ -123,8 +127,8 @@ def test_in_bfloat16_the_gradient_of_near_certain_tokens_is_near_float32s(tmp_pa
         _, model, weights = load(folder, "tokens", dtype=dtype)
         table = jnp.asarray(weights[families.EMBEDDING], "bfloat16")
         weights[families.EMBEDDING] = table.at[7].set(0).at[7, 0].set(4.5).astype(dtype)
-        pack = prefix_tree.pack(model, episode.sequences())
-        total = lambda w: decoder.token_logprobs(model, w, pack, 1.0)[:40].sum()  # noqa: B023, E731
+        micro_batch = prefix_tree.micro_batch(model, episode.sequences())
+        total = lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0)[:40].sum()  # noqa: B023, E731
         logp, gradient = jax.value_and_grad(total)(weights)
         gradients.append(np.concatenate([np.float32(g).ravel() for g in gradient.values()]))
         assert -40e-3 < logp < 0

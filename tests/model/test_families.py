@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import synthetic
-from helpers import SHOP, call, lines, make_player, play, script, ticket
+from helpers import SHOP, call, lines, make_runner, play, script, ticket
 from huggingface_hub import snapshot_download
 
 from tandem_rl.addons.demonstrations import as_sampled
@@ -162,10 +162,10 @@ def test_tools_work_in_templates_that_have_no_place_for_them(tmp_path, name):
     tokenizer.add_tokens(["\n\n"])
     tokenizer.chat_template = files("trl").joinpath(f"chat_templates/{name}.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    player, weights = make_player(folder, task=SHOP)
+    runner, weights = make_runner(folder, task=SHOP)
     buys = call("buy", item="tea", count=2)
-    script(player, [[*tokenizer.encode(x), tokenizer.eos_token_id] for x in (buys, "Done")])
-    ((episode,),) = play(player, weights, ticket())
+    script(runner, [[*tokenizer.encode(x), tokenizer.eos_token_id] for x in (buys, "Done")])
+    ((episode,),) = play(runner, weights, ticket())
     system, first, *rest = episode.messages
     assert [m["role"] for m in rest] == ["assistant", "user", "assistant"]
     first = first | {"content": f"{system['content']}\n\n{first['content']}"}

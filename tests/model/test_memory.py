@@ -53,16 +53,20 @@ def test_a_card_gets_the_precision_and_attention_that_it_has():
 def test_a_full_micro_batch_is_a_buckets_size_and_is_not_recomputed(width, monkeypatch):
     monkeypatch.setitem(synthetic.SHAPES, "wide", synthetic.SHAPES["tiny"] | {"hidden_size": width})
     sizes = plan("wide", "H100").sizes
-    assert bucket(sizes.pack_tokens, sizes.unit) == sizes.pack_tokens <= sizes.longest_kept
+    assert (
+        bucket(sizes.micro_batch_tokens, sizes.unit)
+        == sizes.micro_batch_tokens
+        <= sizes.longest_kept
+    )
 
 
 def test_smaller_cards_get_smaller_micro_batches_and_both_sides_fit_together():
     plans = {"H100": "", "L4": "", "T4": "--lora_rank 16"}
     plans = {card: plan("Qwen3-0.6B", card, words) for card, words in plans.items()}
-    assert plans["H100"].sizes.pack_tokens > plans["L4"].sizes.pack_tokens
+    assert plans["H100"].sizes.micro_batch_tokens > plans["L4"].sizes.micro_batch_tokens
     for card, each in plans.items():
         assert each.trainer + each.worker <= CARDS[card][1] + 1
-        assert each.sizes.longest_pack >= 2048
+        assert each.sizes.longest_micro_batch >= 2048
 
 
 @pytest.mark.parametrize(

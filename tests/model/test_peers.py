@@ -14,7 +14,7 @@ from helpers import (
     lines,
     load,
     make_episode,
-    make_player,
+    make_runner,
     play,
     slow_logprobs,
     steps,
@@ -49,8 +49,8 @@ ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 
 def ours(folder, episode):
     _, model, weights = load(folder, "tokens")
-    pack = prefix_tree.pack(model, episode.sequences())
-    return decoder.token_logprobs(model, weights, pack, 1.0)[: episode.sampled]
+    micro_batch = prefix_tree.micro_batch(model, episode.sequences())
+    return decoder.token_logprobs(model, weights, micro_batch, 1.0)[: episode.sampled]
 
 
 def theirs(reference, episode):
@@ -166,9 +166,9 @@ def test_weights_that_change_in_mid_episode_equal_a_swap_under_a_kept_cache(
     ends = {"eos_token_id": list(range(12))}
     folders = [synthetic.write(tmp_path / str(seed), seed=seed, **ends) for seed in (0, 1)]
     settings = {"task": f"{PLUGINS}:Chatty", "max_response_length": 300, "attention": attention}
-    player, old = make_player(folders[0], **settings)
-    swap_after_one_round(monkeypatch, player.sampler, load(folders[1])[2])
-    (group,) = play(player, old, ticket(episodes=4))
+    runner, old = make_runner(folders[0], **settings)
+    swap_after_one_round(monkeypatch, runner.sampler, load(folders[1])[2])
+    (group,) = play(runner, old, ticket(episodes=4))
     references = [Reference.from_pretrained(folder) for folder in folders]
     for episode in group:
         (_, first), (change, second) = episode.versions
@@ -207,10 +207,10 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
 
     exact, autocast = torch_gradient(False), torch_gradient(True)
     _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
-    pack = prefix_tree.pack(model, episode.sequences())
-    ours = jax.grad(lambda w: decoder.token_logprobs(model, w, pack, 1.0)[: episode.sampled].sum())(
-        weights
-    )
+    micro_batch = prefix_tree.micro_batch(model, episode.sequences())
+    ours = jax.grad(
+        lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0)[: episode.sampled].sum()
+    )(weights)
     print(f"ours {error(ours):.3f}, autocast {error(autocast):.3f}")
     assert error(ours) < 1.5 * error(autocast)
 

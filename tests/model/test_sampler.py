@@ -14,7 +14,7 @@ from helpers import (
     WINDOWED,
     assert_true_logprobs,
     load,
-    make_player,
+    make_runner,
     play,
     slow_logits,
     swap_after_one_round,
@@ -37,29 +37,29 @@ def test_logprobs_are_true_while_the_cache_grows_and_slots_refill(
 ):
     monkeypatch.setattr(sampler, "TINY_CACHE_BYTES", 0)
     folder = synthetic.write(tmp_path, eos_token_id=[END, 1], **kind)
-    player, weights = make_player(
+    runner, weights = make_runner(
         folder, max_response_length=150, decode_slots=5, attention=attention
     )
     orders = [ticket(n, 4, 0.9, prompt="ab"[n % 2] * (9 + n)) for n in range(3)]
-    groups = play(player, weights, *orders)
+    groups = play(runner, weights, *orders)
     assert {e.status for group in groups for e in group} == {"finished", "truncated"}
     for group in groups:
-        assert_true_logprobs(player, weights, group, 0.9)
+        assert_true_logprobs(runner, weights, group, 0.9)
 
 
 def test_entropy_is_that_of_each_distribution_drawn_from(tiny):
-    player, weights = make_player(tiny, max_response_length=11)
-    (episode,) = play(player, weights, ticket(temperature=0.7))[0]
-    z = slow_logits(player.sampler.model.arch, jax.device_get(weights), episode.tokens) / 0.7
+    runner, weights = make_runner(tiny, max_response_length=11)
+    (episode,) = play(runner, weights, ticket(temperature=0.7))[0]
+    z = slow_logits(runner.sampler.model.arch, jax.device_get(weights), episode.tokens) / 0.7
     p = jax.nn.softmax(z[np.flatnonzero(episode.mask) - 1])
     assert episode.entropy == pytest.approx(float(-(p * np.log(p)).sum()), rel=1e-4)
 
 
 def test_what_begins_after_a_change_of_weights_gets_no_row_from_before_it(tiny, monkeypatch):
     monkeypatch.setattr(sampler, "GATHER_SECS", 5)  # so that both prompts are read in one round
-    player, old = make_player(tiny)
+    runner, old = make_runner(tiny)
     new = {name: weight * 1.1 for name, weight in old.items()}
-    engine, prompt = player.sampler, np.arange(20)
+    engine, prompt = runner.sampler, np.arange(20)
     engine.load(old, 0)
     first = engine.reply(sibling := engine.open([0], 1), prompt, 5).result(60)
     engine.load(new, 1)
@@ -76,17 +76,17 @@ def test_what_begins_after_a_change_of_weights_gets_no_row_from_before_it(tiny, 
 
 
 def test_a_reply_goes_on_with_new_weights_and_the_old_ones_are_freed(tiny, monkeypatch, prefilled):
-    player, weights = make_player(tiny, max_response_length=40)
+    runner, weights = make_runner(tiny, max_response_length=40)
     old = {name: weight + 0 for name, weight in weights.items()}
     watched = weakref.ref(old["model.norm.weight"])
-    swap_after_one_round(monkeypatch, player.sampler, weights)
-    player.sampler.load(old, 0)
+    swap_after_one_round(monkeypatch, runner.sampler, weights)
+    runner.sampler.load(old, 0)
     del old
-    (episode,) = asyncio.run(player.play_group(ticket()))
+    (episode,) = asyncio.run(runner.play_group(ticket()))
     start = episode.prompt_length
     assert episode.versions == [
         [start, 0],
-        [start + 1 + player.sampler.model.sizes.tokens_a_read, 1],
+        [start + 1 + runner.sampler.model.sizes.tokens_a_read, 1],
     ]
     assert prefilled == [start]  # the cache was kept
     assert watched() is None
@@ -107,10 +107,10 @@ def prefilled(monkeypatch):
 
 
 def test_a_prompt_is_computed_once_and_a_later_turn_adds_only_what_is_new(tiny, prefilled):
-    player, weights = make_player(tiny, task=f"{PLUGINS}:Chatty", max_response_length=500)
-    player.chat.files.end_tokens.extend(range(128))
-    player.sampler.rules = generation.Rules((END, *range(128)))
-    (group,) = play(player, weights, ticket(episodes=8))
+    runner, weights = make_runner(tiny, task=f"{PLUGINS}:Chatty", max_response_length=500)
+    runner.chat.files.end_tokens.extend(range(128))
+    runner.sampler.params = generation.SamplingParams((END, *range(128)))
+    (group,) = play(runner, weights, ticket(episodes=8))
     told = sum(len(e.tokens) - e.prompt_length - e.sampled for e in group)
     assert prefilled[0] == group[0].prompt_length
     assert 0 < sum(prefilled[1:]) <= told + 2 * 8  # and each reply's end token
@@ -121,34 +121,34 @@ def test_the_host_reads_once_for_many_tokens_and_only_when_more_work_is_queued(t
     events, decode, read = [], generation.decode, jax.device_get
     monkeypatch.setattr(generation, "decode", lambda *x: events.append("decode") or decode(*x))
     monkeypatch.setattr(jax, "device_get", lambda x: events.append("read") or read(x))
-    engine = sampler.Sampler(model, generation.Rules(()))
+    engine = sampler.Sampler(model, generation.SamplingParams(()))
     engine.generate(weights, [[1, 2]] * 3, [0], limit=1 + 5 * model.sizes.tokens_a_read)
     engine.close()
     assert events == "decode decode read read decode read decode read decode read read".split()
 
 
 def test_samples_depend_on_the_ticket_and_not_on_the_batch_or_the_memory(tiny, prefilled):
-    player, weights = make_player(tiny, max_response_length=100)
-    together = play(player, weights, ticket(0, 4), ticket(1, 4))
-    assert tokens_of(play(player, weights, ticket(1, 4))) == tokens_of(together[1:])
+    runner, weights = make_runner(tiny, max_response_length=100)
+    together = play(runner, weights, ticket(0, 4), ticket(1, 4))
+    assert tokens_of(play(runner, weights, ticket(1, 4))) == tokens_of(together[1:])
     assert len({tuple(tokens) for tokens in tokens_of(together)}) == 8
     prefilled.clear()
-    player.sampler.capacity = 4 * 64  # four may start, and only one can finish at a time
-    assert tokens_of(play(player, weights, ticket(0, 4), ticket(1, 4))) == tokens_of(together)
-    assert player.sampler._cache.slots * player.sampler._cache.length <= 4 * 64
+    runner.sampler.capacity = 4 * 64  # four may start, and only one can finish at a time
+    assert tokens_of(play(runner, weights, ticket(0, 4), ticket(1, 4))) == tokens_of(together)
+    assert runner.sampler._cache.slots * runner.sampler._cache.length <= 4 * 64
     assert len(prefilled) > 2
 
 
 def test_an_episode_that_can_never_fit_names_the_flag(tiny):
     with pytest.raises(ValueError, match=r"(?s)a worker needs.*--max_response_length \d+"):
-        make_player(tiny, max_response_length=2**24, memory_gb=1)
+        make_runner(tiny, max_response_length=2**24, memory_gb=1)
 
 
 def test_an_error_on_the_device_reaches_everyone_who_asks(tiny, monkeypatch):
-    player, weights = make_player(tiny)
+    runner, weights = make_runner(tiny)
     monkeypatch.setattr(generation, "decode", lambda *x: 1 / 0)
     for _ in range(2):
-        assert "the sampler failed: division" in play(player, weights, ticket(episodes=2))[0]
+        assert "the sampler failed: division" in play(runner, weights, ticket(episodes=2))[0]
 
 
 @pytest.mark.parametrize(
@@ -164,9 +164,12 @@ def test_draws_follow_the_distribution(tmp_path, top_k, top_p, temperature):
     p /= p.sum()
     keys = np.arange(400, dtype=np.uint32).reshape(200, 2)  # 200 episodes, at 100 positions
     noise = generation.gumbel_noise(model, 100, keys, np.zeros(200, np.int32)).reshape(count, -1)
-    rules, heat = generation.Rules((), top_k, top_p), np.full(count, temperature, np.float32)
+    params, heat = (
+        generation.SamplingParams((), top_k, top_p),
+        np.full(count, temperature, np.float32),
+    )
     drawn = jax.jit(generation.draw, static_argnums=0)(
-        rules, np.tile(logits, (count, 1)), heat, noise
+        params, np.tile(logits, (count, 1)), heat, noise
     )
     seen = np.bincount(drawn.tokens, minlength=600)
     assert (abs(seen - count * p) <= 5 * np.sqrt(count * p) + 1e-6).all()
@@ -179,9 +182,9 @@ def test_every_end_token_stops_and_sampling_defaults_are_ignored(tmp_path):
     synthetic.write(tmp_path, pad_token_id=END)
     defaults = {"eos_token_id": list(range(80)), "top_k": 1, "repetition_penalty": 9}
     (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
-    player, weights = make_player(tmp_path, max_response_length=3)
-    (group,) = play(player, weights, ticket(episodes=16))
-    assert_true_logprobs(player, weights, group, 1)
+    runner, weights = make_runner(tmp_path, max_response_length=3)
+    (group,) = play(runner, weights, ticket(episodes=16))
+    assert_true_logprobs(runner, weights, group, 1)
     assert {e.status for e in group} == {"finished", "truncated"}
     for episode in group:
         ends = [token < 80 or token == END for token in episode.tokens[episode.mask == 1]]

@@ -161,18 +161,20 @@ def test_causal_attention_over_sharded_tokens_equals_the_plain_formula(start, tm
 def test_for_a_tpu_every_product_of_a_gradient_and_of_decoding_takes_bfloat16(tiny):
     _, model, weights = load(tiny, dtype="bfloat16")
     model = dataclasses.replace(model, platform="tpu", sizes=placement.ACCELERATOR)
-    pack = prefix_tree.pack(model, [(np.arange(9, dtype=np.int32), np.arange(9) > 3)])
-    ones, slots = np.ones(len(pack.predictions), np.float32), jnp.ones(32, jnp.int32)
+    micro_batch = prefix_tree.micro_batch(model, [(np.arange(9, dtype=np.int32), np.arange(9) > 3)])
+    ones, slots = np.ones(len(micro_batch.predictions), np.float32), jnp.ones(32, jnp.int32)
 
     def train(weights):
         tokens = trainer_worker.Tokens(ones.astype(np.int32), ones, ones, ones)
-        return trainer_worker.pack_gradient(model, Config(), weights, {}, pack, tokens)
+        return trainer_worker.micro_batch_gradient(
+            model, Config(), weights, {}, micro_batch, tokens
+        )
 
     def decode(weights):
         noise = generation.gumbel_noise(model, 16, jnp.zeros((32, 2), jnp.uint32), slots)
         state = [empty(model, 32, 1024)] * 2, generation.Cursor(slots, slots)
-        orders = generation.Orders(noise, jnp.ones(32), slots)
-        return generation.decode(model, generation.Rules((2,)), weights, *state, orders)
+        inputs = generation.DecodeInputs(noise, jnp.ones(32), slots)
+        return generation.decode(model, generation.SamplingParams((2,)), weights, *state, inputs)
 
     for step in (train, decode):
         text = jax.export.export(jax.jit(step), platforms=["tpu"])(weights).mlir_module()

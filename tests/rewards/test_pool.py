@@ -5,7 +5,7 @@ import textwrap
 
 import psutil
 import pytest
-from helpers import OPEN, lines, make_player, play, script, scripted, ticket
+from helpers import OPEN, lines, make_runner, play, script, scripted, ticket
 
 
 @pytest.fixture
@@ -15,11 +15,11 @@ def judge(tiny, tmp_path, monkeypatch):
 
     def judge(source, *specs, **settings):
         (tmp_path / "reward.py").write_text(textwrap.dedent(source))
-        player, weights = make_player(tiny, reward=list(specs or ["reward.py:f"]), **settings)
-        script(player, [r"\boxed{0.5}"])
+        runner, weights = make_runner(tiny, reward=list(specs or ["reward.py:f"]), **settings)
+        script(runner, [r"\boxed{0.5}"])
 
         def score(*numbers):
-            groups = play(player, weights, *(ticket(i, n=n) for i, n in enumerate(numbers)))
+            groups = play(runner, weights, *(ticket(i, n=n) for i, n in enumerate(numbers)))
             return [group if isinstance(group, str) else group[0].reward for group in groups]
 
         return score
@@ -59,10 +59,10 @@ def test_math_verify_with_its_defaults_and_a_reward_of_trls_own(judge):
 
 @pytest.mark.peers
 def test_an_installed_reward_is_named_by_its_module(tiny):
-    player, weights = make_player(tiny, reward="trl.rewards:accuracy_reward")
-    script(player, [r"\boxed{\frac{1}{2}}"], [r"\boxed{2}"])
+    runner, weights = make_runner(tiny, reward="trl.rewards:accuracy_reward")
+    script(runner, [r"\boxed{\frac{1}{2}}"], [r"\boxed{2}"])
     order = ticket(episodes=2, prompt=[{"role": "user", "content": "?"}], solution="$0.5$")
-    assert [e.reward for e in play(player, weights, order)[0]] == [1, 0]
+    assert [e.reward for e in play(runner, weights, order)[0]] == [1, 0]
 
 
 def test_packages_relative_imports_and_spawned_pools(judge, tmp_path):

@@ -75,7 +75,8 @@ class _Session:
         return told.messages
 
     def answer(self, reply: str) -> Told | None:
-        request, state = self._request, self._state
+        request = self._request
+        state = self._state
         turn = state.turn or Turn(reply)
         parts = parsing.parse(reply, state.markers)
         # As in vLLM, a malformed call is left in the text.
@@ -102,7 +103,8 @@ class _Session:
 
     def reward(self) -> float | None:
         """After a limit the agent hears of it, and earns 0 unless it still returns a reward."""
-        c, outcome = self._state.config, self._playing.outcome
+        c = self._state.config
+        outcome = self._playing.outcome
         self._refuse_from_now_on(min(c.step_timeout_secs, c.reward_timeout_secs / 2))
         if not outcome.done():
             return 0.0
@@ -174,7 +176,8 @@ class _Session:
 
     def _limit(self) -> RequestError:
         """Every ending is told as the one error that no agent library retries."""
-        c, episode = self._state.config, self._state.episode
+        c = self._state.config
+        episode = self._state.episode
         most = c.max_prompt_length
         if episode.sampled:
             most = c.max_response_length + (most if episode.branches else episode.prompt_length)

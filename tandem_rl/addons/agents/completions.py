@@ -138,7 +138,8 @@ def _plain_call(call: Json) -> Json:
 def meaning(message: Json) -> tuple:
     """Clients write messages again, so ids, key order, outer spaces and thinking do not count."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    role, text = message["role"], message["content"]
+    role = message["role"]
+    text = message["content"]
     return role, (without_thinking(text) if role == "assistant" else text).strip(), calls
 
 
@@ -178,7 +179,8 @@ def response(
             each = zip(turn.tokens, turn.logprobs, strict=True)
             content = [{"token": chat.text([t]), "logprob": x, "top_logprobs": []} for t, x in each]
             choices[-1]["logprobs"] = {"content": content}
-    read, made = replies[0][1].context_length, sum(len(turn.tokens) for _, turn in replies)
+    read = replies[0][1].context_length
+    made = sum(len(turn.tokens) for _, turn in replies)
     usage = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
     now = time.time()
     about = {"id": f"chatcmpl-{now:.6f}", "created": int(now), "model": request.body.get("model")}

@@ -13,8 +13,10 @@ from typing import BinaryIO
 from tandem_rl.addons.agents.completions import Json, RequestError
 from tandem_rl.console import FatalError
 
-_MOST_BYTES, _PATIENCE = 2**26, 30.0  # for one request's body; seconds for a client to go on
-_FILES_EACH, _FILES_SPARE = 3, 64  # its listener and both ends of a connection; for all else
+_MOST_BYTES = 2**26  # of one request's body
+_CLIENT_SECS = 30.0  # that a client may take to send or to read
+_FILES_EACH = 3  # an endpoint's listener, and both ends of a connection
+_FILES_SPARE = 64  # for the rest of the worker
 _MODELS = {
     "object": "list",
     "data": [{"id": "tandem", "object": "model", "created": 0, "owned_by": "you"}],
@@ -62,7 +64,7 @@ class Endpoint:
             self._asking = asking = self._listener.accept()[0]
         except TimeoutError:
             return None
-        asking.settimeout(_PATIENCE)
+        asking.settimeout(_CLIENT_SECS)
         try:
             with asking.makefile("rb") as stream:
                 route, self._body = self._read(stream)
@@ -87,18 +89,22 @@ class Endpoint:
         headers = http.client.parse_headers(stream)
         if not 0 <= (length := int(headers.get("Content-Length", 0))) <= _MOST_BYTES:
             raise RequestError(f"a request may have {_MOST_BYTES} bytes", 413)
-        body, given = stream.read(length), headers.get("Authorization", "")
+        body = stream.read(length)
+        given = headers.get("Authorization", "")
         if not secrets.compare_digest(given.encode(), f"Bearer {self.key}".encode()):
             raise RequestError("use the api_key that play was given", 401, "invalid_api_key")
         return f"{method} {path.partition('?')[0]}", body
 
     def answer(self, content: Json | list[Json], status: int = 200) -> None:
         """A list is sent as server-sent events. If nobody is waiting, nothing happens."""
-        asking, self._asking = self._asking, None
-        kind, text = "application/json", json.dumps(content)
+        asking = self._asking
+        self._asking = None
+        kind = "application/json"
+        text = json.dumps(content)
         if isinstance(content, list):
             events = [*map(json.dumps, content), "[DONE]"]
-            kind, text = "text/event-stream", "".join(f"data: {event}\n\n" for event in events)
+            kind = "text/event-stream"
+            text = "".join(f"data: {event}\n\n" for event in events)
         head = f"HTTP/1.1 {status} {http.client.responses[status]}\r\nConnection: close\r\n"
         head += f"Content-Type: {kind}\r\nContent-Length: {len(text)}\r\n\r\n"
         if asking:
@@ -118,4 +124,4 @@ def _has_left(client: socket.socket) -> bool:
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     finally:
-        client.settimeout(_PATIENCE)
+        client.settimeout(_CLIENT_SECS)

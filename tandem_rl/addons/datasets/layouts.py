@@ -70,7 +70,8 @@ def options_of(row: Row, used: list[str]) -> Options:
 
 def _readings(options: Options, answer: Any) -> dict[str, int]:
     """Each way in which the answer names one of the options, and that option's place."""
-    text, count = str(answer).strip(), len(options)
+    text = str(answer).strip()
+    count = len(options)
     ways = {
         "label": list(options),
         "letter": list(_LETTERS[:count]),

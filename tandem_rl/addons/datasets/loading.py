@@ -22,7 +22,9 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
     roles = [role for role in chosen if role not in used]
     # A task of the user's own gets the columns as they are, as does a template.
     builds_prompt = c.task in HARMLESS_TASKS and not c.prompt_template
-    places, rows, options = [], [], []
+    places = []
+    rows = []
+    options = []
     parts: list[str] = []  # further columns that the prompt is from
     try:
         for place, row in sources.read(name, c, split, lambda cell: columns.plain(cell) in known):

@@ -66,14 +66,18 @@ def _json(path: Path, text: str) -> Rows:
     def skip(at: int) -> int:
         return _BLANK.match(text, at).end()  # type: ignore[union-attr]
 
-    at, line, counted = skip(0), 1, 0
+    at = skip(0)
+    line = 1
+    counted = 0
     if in_array := text.startswith("[", at):
         at = skip(at + 1)
     while at < len(text):
         if in_array and text[at] == "]":
-            in_array, at = False, skip(at + 1)
+            in_array = False
+            at = skip(at + 1)
             continue
-        line, counted = line + text.count("\n", counted, at), at
+        line = line + text.count("\n", counted, at)
+        counted = at
         try:
             row, end = literals.json_at(text, at, literals.LENIENT)
         except ValueError as error:

@@ -61,8 +61,11 @@ class RepairEnv:
         *,
         images: str = "",
     ) -> None:
-        self._confined, self._command_secs, self._test_secs = sandbox, command_secs, test_secs
-        self._images, self.episode_over = images, False
+        self._confined = sandbox
+        self._command_secs = command_secs
+        self._test_secs = test_secs
+        self._images = images
+        self.episode_over = False
         if sandbox:
             require()
 
@@ -73,7 +76,8 @@ class RepairEnv:
         key = json.dumps([row, self._images, self._confined], sort_keys=True, default=str)
         shared = _rows[hashlib.sha256(key.encode()).digest()]
         self._repository = shared.open(row, self._images, self._confined, self._test_secs)
-        self._untouched, self._sandbox = shared.untouched, self._repository.for_agent()
+        self._untouched = shared.untouched
+        self._sandbox = self._repository.for_agent()
         if futures.wait([self._untouched], self._command_secs).done:  # or the reward waits for it
             self._before_repair()
         statement = self._repository.repair.statement
@@ -125,7 +129,8 @@ class RepairEnv:
             view_range: For view: the first and last line, such as [10, 40].
             concise: For view: show only a Python file's classes and functions.
         """
-        action, path = command.strip(), path.strip()
+        action = command.strip()
+        path = path.strip()
         if action == "view":
             return self._view(path, view_range, concise and path.endswith(".py"))
         earlier = self._earlier[posixpath.normpath(posixpath.join(WORKDIR, path))]

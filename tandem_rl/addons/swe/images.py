@@ -48,7 +48,8 @@ def main(argv: list[str] | None = None) -> None:
         played = (each[number] for each in sets for number in each.usable)
         names = (rows.image_name(r) for r in played if rows.is_in_image(r) and not r.get("rootfs"))
         folders = {rows.image_folder(config.swe_images, name): name for name in names}
-        missing, failed = [folder for folder in folders if not folder.is_dir()], 0
+        missing = [folder for folder in folders if not folder.is_dir()]
+        failed = 0
         say(f"the rows name {len(folders)} images, of which {len(missing)} are missing")
         for number, folder in enumerate(missing, 1):
             say(f"{number} of {len(missing)}: fetching {one_line(folders[folder])}")

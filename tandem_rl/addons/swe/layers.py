@@ -16,7 +16,8 @@ class Layer:
         """With no original, it starts empty."""
         self.home = Path(tempfile.mkdtemp(prefix="tandem-swe-"))
         self.close = weakref.finalize(self, remove, self.home)  # also when it is forgotten
-        self.files, self.overlay = self.folder("files"), overlay
+        self.files = self.folder("files")
+        self.overlay = overlay
         self.below: list[Path] = [original] if isinstance(original, Path) else []
         if isinstance(original, Layer):
             self._original = original  # which must last as long as this does

@@ -8,7 +8,8 @@ from pathlib import Path
 
 MEMORY_BYTES = 4 * 2**30
 FILE_BYTES = 2**30  # for each file, and for a /tmp that is in memory
-PROCESSES, THREADS = 256, 512
+PROCESSES = 256
+THREADS = 512
 ULIMIT = f"ulimit -c 0 -d {MEMORY_BYTES >> 10} -f {FILE_BYTES >> 10} 2>/dev/null; "
 
 

@@ -30,7 +30,9 @@ _NOT_SOURCE = (
 _TEST_TOOLS = {"pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging", "pygments", "tox"}
 _TEST_TOOLS |= {"exceptiongroup", "tomli", "attr", "typing_extensions", *sys.stdlib_module_names}
 _OUTSIDE = "r2e_tests", "run_tests.sh"  # where some images keep tests, at the top of their root
-_PATCH_BYTES, _LOG_BYTES, _GIT_SECS = 2**28, 2**27, 240
+_PATCH_BYTES = 2**28
+_LOG_BYTES = 2**27
+_GIT_SECS = 240
 
 # Compiled files may be of the code without its bug.
 _FORGET = "find . -name .venv -prune -o -name .git -prune -o -name '*.pyc' -exec rm -f {} +"
@@ -61,8 +63,10 @@ class Repository:
     """Prepared once, for all the episodes that are playing its row."""
 
     def __init__(self, row: rows.Row, images: str, confined: bool) -> None:
-        self.repair, root = rows.describe(row), rows.root_of(row, images)
-        self._in_image, overlay = rows.is_in_image(row), confined and has_overlays()
+        self.repair = rows.describe(row)
+        root = rows.root_of(row, images)
+        self._in_image = rows.is_in_image(row)
+        overlay = confined and has_overlays()
         if root and self._in_image:
             if not confined:
                 raise UserError(
@@ -115,7 +119,8 @@ class Repository:
 
     def verdict(self, change: str, seconds: float) -> Verdict:
         """`change` is a script. With none, this also checks that the tests can run at all."""
-        repair, fresh = self.repair, self._broken.fork()
+        repair = self.repair
+        fresh = self._broken.fork()
         try:
             if repair.test_patch:
                 self._must(self._on_host(fresh), rows.applying(repair.test_patch))

@@ -92,7 +92,8 @@ def _swe_smith(row: Row) -> Repair:
     """The image has no bug. The row's `patch` is what puts it there."""
     if not row.get("patch"):
         raise UserError("a SWE-smith row needs its patch column, which holds the bug")
-    repair, broken = _pytest(row), {*_paths_in(row["patch"])}  # which may hold doctests
+    repair = _pytest(row)
+    broken = {*_paths_in(row["patch"])}  # these files may hold doctests
     failing = {test.partition("::")[0] for test in _test_ids(row, "FAIL_TO_PASS")}
     return replace(
         repair,
@@ -105,7 +106,8 @@ def _swe_smith(row: Row) -> Repair:
 
 
 def _pytest(row: Row) -> Repair:
-    failing, passing = _test_ids(row, "FAIL_TO_PASS"), _test_ids(row, "PASS_TO_PASS")
+    failing = _test_ids(row, "FAIL_TO_PASS")
+    passing = _test_ids(row, "PASS_TO_PASS")
     if not failing:
         raise UserError("FAIL_TO_PASS is empty, so nothing could show a repair; list a test")
     if "::" not in failing[0]:
@@ -113,7 +115,8 @@ def _pytest(row: Row) -> Repair:
             f"{failing[0]!r:.80} is not a pytest id. Other runners need the row's eval_script and "
             "log_parser, as SWE-bench/SWE-bench_Verified has them"
         )
-    files, mark = sorted({t.partition("::")[0] for t in failing + passing}), secrets.token_hex()
+    files = sorted({t.partition("::")[0] for t in failing + passing})
+    mark = secrets.token_hex()
     test_patch = row.get("test_patch") or ""
     return Repair(
         statement=row["problem_statement"],

@@ -70,7 +70,7 @@ class Sandbox:
                 stdin=typed,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[fd, *[info.fileno()] * self.confined],
+                pass_fds=[fd, info.fileno()] if self.confined else [fd],
                 start_new_session=True,
             ) as process:
                 try:
@@ -193,8 +193,12 @@ def has_overlays() -> bool:
 
 def _supervise(process: subprocess.Popen, info: int, seconds: float, keep: int) -> str:
     assert process.stdout
-    head, tail, total, note = bytearray(), bytearray(), 0, ""
-    deadline, next_look = time.monotonic() + seconds, 0.0
+    head = bytearray()
+    tail = bytearray()
+    total = 0
+    note = ""
+    deadline = time.monotonic() + seconds
+    next_look = 0.0
     with selectors.DefaultSelector() as selector:
         selector.register(process.stdout, selectors.EVENT_READ)
         while not note:
@@ -212,7 +216,8 @@ def _supervise(process: subprocess.Popen, info: int, seconds: float, keep: int) 
             if (now := time.monotonic()) > deadline:
                 note = f"the time limit of {seconds:g} s"
             elif now > next_look:
-                note, next_look = limits.exceeded(info), now + 0.05
+                note = limits.exceeded(info)
+                next_look = now + 0.05
     cut = total - len(head) - len(tail)
     text = head + (f"\n[{cut} bytes left out]\n".encode() if cut else b"") + tail
     return text.decode(errors="surrogateescape") + (f"\n[stopped at {note}]" if note else "")

@@ -102,7 +102,8 @@ class _Reader:
             return [*map(_from_object, listed if listed and isinstance(listed, list) else [listed])]
         self.take(r"<\|python_tag\|>")
         if self.take(r"(?=\[)"):
-            start, self.at = self.at, len(self.text)
+            start = self.at
+            self.at = len(self.text)
             return _from_python(self.text[start:])
         calls = [_from_object(self.json())]
         while self.take(r"[;,]?\s*+(?=\{)"):

@@ -25,7 +25,8 @@ def of_function(function: Callable) -> dict[str, Any]:
     entries = re.split(r"^ {1,4}(\w+)(?: \(.*?\))?:", described.get("Args", ""), flags=re.MULTILINE)
     notes = dict(zip(entries[1::2], entries[2::2], strict=True))
     hints = typing.get_type_hints(function)
-    properties, required = {}, []
+    properties = {}
+    required = []
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
             note = " ".join(notes.get(name, "").split())
@@ -53,7 +54,8 @@ def _described(note: str) -> dict[str, Any]:
 
 
 def _type(hint: Any) -> dict[str, Any]:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint is Any:
         return {}
     if isinstance(hint, enum.EnumType):
@@ -164,7 +166,8 @@ def _converted(name: str, value: Any, kinds: list[str]) -> Any:
 
 def typed(arguments: dict[str, Any], function: Callable) -> dict[str, Any]:
     """The arguments as the function's type hints want them."""
-    hints, result = typing.get_type_hints(function), {}
+    hints = typing.get_type_hints(function)
+    result = {}
     for name, given in arguments.items():
         hint = hints.get(name, str)
         result[name] = value = _converted(name, given, _kinds(_type(hint), {}))
@@ -177,7 +180,8 @@ def typed(arguments: dict[str, Any], function: Callable) -> dict[str, Any]:
 def fitted(call: Call, schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Likewise, by the tool's schema. A value of the wrong type is left for the tool to refuse."""
     tool: dict = next((s["function"] for s in schemas if s["function"]["name"] == call.name), {})
-    root, arguments = tool.get("parameters") or {}, dict(call.arguments)
+    root = tool.get("parameters") or {}
+    arguments = dict(call.arguments)
     for name, value in call.arguments.items():
         with contextlib.suppress(ValueError):
             kinds = _kinds(root.get("properties", {}).get(name), root)

@@ -113,7 +113,8 @@ def _taken(name: str, signature: inspect.Signature, offered: Collection[str]) ->
 def check_signatures(specs: Collection[str], columns: Collection[str]) -> None:
     """Before a model loads. It imports nothing, since a trainer's host may lack the packages."""
     for spec in specs:
-        name, path = spec.rpartition(":")[2], importing.source_file(spec)
+        name = spec.rpartition(":")[2]
+        path = importing.source_file(spec)
         function = spec.value if isinstance(spec, Given) else path and _empty_copy(path, name)
         if function:
             if not callable(function):

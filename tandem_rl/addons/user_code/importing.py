@@ -72,11 +72,13 @@ def files_of(spec: str) -> list[Path]:
     """The file that it names, and then those beside it that it imports."""
     if not (start := source_file(spec)):
         return []
-    root, files = _module_of(start)[0], [start]
+    root = _module_of(start)[0]
+    files = [start]
     for path in files:  # which grows as they are found
         for node in ast.walk(parsed(path)):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+                level = getattr(node, "level", 0)
+                module = getattr(node, "module", None) or ""
                 base = path.parents[level - 1] if 0 < level <= len(path.parents) else root
                 base = base.joinpath(*module.split("."))
                 for stem in (base, *(base.joinpath(*a.name.split(".")) for a in node.names)):
@@ -98,7 +100,8 @@ def _module_of(path: Path) -> tuple[Path, str]:
 
 
 def _is_from(root: Path, name: str, module: Any) -> bool:
-    top, file = name.partition(".")[0], getattr(module, "__dict__", {}).get("__file__") or ""
+    top = name.partition(".")[0]
+    file = getattr(module, "__dict__", {}).get("__file__") or ""
     return top != "tandem_rl" and file.startswith((f"{root / top}.py", f"{root / top}/"))
 
 
@@ -138,7 +141,8 @@ def _import_file(path: Path) -> ModuleType:
 def load(spec: str) -> Any:
     if isinstance(spec, Given):
         return spec.value
-    path, (where, _, name) = source_file(spec), spec.rpartition(":")
+    path = source_file(spec)
+    (where, _, name) = spec.rpartition(":")
     with _importing:
         try:
             if not path:

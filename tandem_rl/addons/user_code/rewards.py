@@ -41,7 +41,7 @@ class RewardFunctions:
             self._here |= {n: importing.load(x) for n, x in away.items() if x in self._pool.live}
 
     async def score(
-        self, played: list[Played], ticket: "comms.Ticket", config: Config, chat: Chat
+        self, played: list[Played], ticket: "comms.TicketMessage", config: Config, chat: Chat
     ) -> None:
         """Calls each function once for the group."""
         progress = {"global_step": max(ticket.ticket, 0) // config.batch_size, "epoch": 0.0}
@@ -72,7 +72,7 @@ class RewardFunctions:
 
     def run(self, coroutine: Any) -> Any:
         """As asyncio.run, but with the loop on another thread, so that this one is free."""
-        with contextlib.closing(Background(lambda: coroutine, patience=30)) as running:
+        with contextlib.closing(Background(lambda: coroutine, timeout=30)) as running:
             self.wait_while(lambda: not running.outcome.done())
             return running.outcome.result()
 

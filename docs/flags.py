@@ -1,0 +1,32 @@
+"""Writes flags.md from tandem_rl/config.py: python docs/flags.py"""
+
+import typing
+from pathlib import Path
+
+from tandem_rl.config import SCOPES
+from tandem_rl.flags import FIELDS, in_scope
+
+OPENING = """# Flags
+
+`python docs/flags.py` writes this page. Flags take hyphens or underscores, and `--no-NAME` turns a
+switch off. They override `--recipe`, which is a built-in name or a TOML file of the same names.
+Defaults are in bold.
+"""
+
+
+def page() -> str:
+    lines = [OPENING]
+    for scope, title in SCOPES.items():
+        lines += [f"## {title.capitalize()}", ""]
+        for field in (FIELDS[name] for name in in_scope(scope)):
+            values = [] if field.default in (None, "", ()) else [f"**{field.default}**"]
+            if typing.get_origin(field.type) is typing.Literal:
+                values += [each for each in typing.get_args(field.type) if each != field.default]
+            shown = f" ({', '.join(values)})" if values else ""
+            lines.append(f"- `--{field.name}`{shown}: {field.metadata['help']}")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_suffix(".md").write_text(page())
