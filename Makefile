@@ -1,6 +1,7 @@
 # Each target makes the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA ?= cuda
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint test-slow test-peers test-compile
@@ -24,12 +25,12 @@ test-peers: $(VENV)/with-dev $(VENV)/with-plots $(VENV)/with-peers
 
 # JAX's CUDA plug-in complains wherever there is no GPU, so it gets an environment of its own.
 test-compile:
-	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-cuda
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-$(CUDA)
 	$(VENV)-cuda/bin/pytest -n 2 --dist worksteal -q -m compile tests/test_compiled.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

@@ -41,6 +41,9 @@ from zlib_ng.zlib_ng import crc32  # zlib's checksum, at several times the speed
 
 __all__ = ["Client", "Message", "ProtocolError", "RefusedError"]
 
+# NumPy lets go of Python's lock. Each thread holds several times its tensor, so there are not many.
+DELTA_THREADS = min(os.cpu_count() or 1, 16)
+
 Arrays = dict[str, np.ndarray]
 _KINDS: dict[str, type] = {}
 
@@ -467,7 +470,7 @@ class Client:
 
     def _read_all(self) -> None:
         tensors: dict[str, Future[np.ndarray]] = {}
-        cores = ThreadPoolExecutor(os.cpu_count())  # NumPy lets go of Python's lock
+        cores = ThreadPoolExecutor(DELTA_THREADS)
         tickets = []
         try:
             while (message := self._link.read()).header["kind"] != "done":

@@ -14,6 +14,7 @@ from tandem_rl.config import Config
 from tandem_rl.console import UserError, one_line, say, warn
 from tandem_rl.episode import Episode
 from tandem_rl.hub.chat import Chat, Messages
+from tandem_rl.hub.replies import KNOWN_MARKERS
 from tandem_rl.run.preview import shortened
 from tandem_rl.tasks.problems import Problems
 from tandem_rl.tasks.task import Task, with_system
@@ -26,7 +27,7 @@ def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
     if reply and given[-1]["role"] != "assistant":  # as TRL and Alpaca have them
         is_text = isinstance(reply := columns.prompt(reply), str)
         given = [*given, *([{"role": "assistant", "content": reply}] if is_text else reply)]
-    messages = [_as_spoken(message, chat.thinking) for message in given]
+    messages = [_as_spoken(message, chat) for message in given]
     if next((m["role"] for m in messages if m["role"] != "system"), "") == "assistant":
         raise ValueError("the assistant speaks first")
     if not any(m["role"] == "assistant" and m.get("weight", 1) for m in messages):
@@ -48,8 +49,17 @@ def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
         try:
             messages, tools = read(chat, c, rows[number])
             chat.rendered(messages, tools)  # the template may refuse them
+            if messages[-1].get("tool_calls"):  # which that leaves out
+                chat.as_written(messages[-1])
             usable.append(number)
-        except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
+        except (
+            UserError,
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            jinja2.TemplateError,
+        ) as error:
             first = first or (
                 f"row {number} needs messages in which the assistant replies, and any tools and "
                 f"calls in OpenAI's form ({one_line(repr(error)):.200})"
@@ -61,7 +71,7 @@ def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
         warn(f"{rows.skipped} rows of {rows.name} are skipped: {first}")
 
 
-def _as_spoken(given: Json, may_think: bool) -> Json:
+def _as_spoken(given: Json, chat: Chat) -> Json:
     given = _without_nulls(given)
     message = completions.plain(given | {"tool_calls": columns.structured(given.get("tool_calls"))})
     if given.get("weight") == 0:
@@ -70,8 +80,9 @@ def _as_spoken(given: Json, may_think: bool) -> Json:
         raise ValueError("a weight must be 0 or 1")
     if any(not call.error for call in parsing.parse(message["content"]).calls):
         message.pop("tool_calls", None)  # as in episodes.jsonl, its text has the calls already
-    if may_think and (thought := given.get("reasoning_content")):
-        message["content"] = f"<think>\n{thought.strip()}\n</think>\n\n{message['content']}"
+    if chat.thinking and (thought := given.get("reasoning_content")):
+        opening, closing = chat.markers or KNOWN_MARKERS[0]
+        message["content"] = f"{opening}\n{thought.strip()}\n{closing}\n\n{message['content']}"
     return message
 
 

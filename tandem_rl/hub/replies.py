@@ -29,11 +29,12 @@ class Parts(NamedTuple):
 def scan(
     reply: str, own: Markers | None, openings: str = "(?!)", read: CallReader | None = None
 ) -> Parts:
-    """`own` are the model's markers. With none, <think> counts if it comes first or is closed.
+    """`own` are the model's markers. With none, a thought counts if it comes first or is closed.
 
     `openings` is a pattern for where calls may begin, and `read` reads them from there.
     """
-    opening, closing = own or KNOWN_MARKERS[0]
+    leading = (each for each in KNOWN_MARKERS if reply.lstrip().startswith(each.opening))
+    opening, closing = own or next(leading, KNOWN_MARKERS[0])
     pattern = re.compile(f"{re.escape(opening)}|{re.escape(closing)}|{openings}")
     last_closing = reply.rfind(closing)
     thinking = ""

@@ -67,8 +67,8 @@ def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
 
 
 def _rotate(x: Array, rope: Rotation, scale: float = 1.0) -> Array:
-    (cos, sin) = (scale * wave for wave in rope)
-    (a, b) = jnp.split(x, 2, axis=-1)
+    cos, sin = (scale * wave for wave in rope)
+    a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 

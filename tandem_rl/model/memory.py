@@ -20,7 +20,7 @@ from tandem_rl.model import devices
 from tandem_rl.model.families import Architecture
 from tandem_rl.model.placement import AXIS, Model, Sizes, bucket
 from tandem_rl.model.prefix_tree import PATH_COPIES
-from tandem_rl.optional import addon
+from tandem_rl.optional import MissingAddonError, addon
 
 PROCESS_BYTES = 0.6e9  # on a CPU, Python and the compiled programs take from the same memory
 MOMENTS = 2  # numbers that the optimizer keeps for each weight. Lion and Muon need only one.
@@ -196,20 +196,24 @@ def for_worker(model: Model, config: Config, budget: float = 0) -> tuple[Model, 
     return dataclasses.replace(model, sizes=sizes), round(spare / cached_token(model))
 
 
-def for_trainer(arch: Architecture, config: Config, budget: float) -> Plan:
+def for_trainer(arch: Architecture, config: Config, workers: int, budget: float) -> Plan:
+    """`workers` is how many of the local ones this run needs."""
     mesh = devices.mesh_for(config)
     model = Model.of(arch, mesh, "tokens", config)
     worker = Model.of(arch, Mesh(mesh.local_devices[:1], (AXIS,)), "heads", config)
-    sharing = sum(devices.shares_with_trainer(config, i) for i in range(config.local_workers))
+    sharing = sum(devices.shares_with_trainer(config, i) for i in range(workers))
+    config = dataclasses.replace(config, local_workers=workers)
     return divide(model, worker, config, budget, sharing if model.on_cpu else min(sharing, 1))
 
 
 def divide(model: Model, worker: Model, config: Config, budget: float, guests: int) -> Plan:
     """`guests` of the local workers take from the trainer's `budget`. Others have their own."""
 
-    def needs(model: Model, config: Config) -> float:
+    def needs(trainer: Model, config: Config) -> float:
         one_worker = _least_for_worker(worker, config) if config.local_workers else 0
-        return max(_least_for_trainer(model, config) + guests * one_worker, one_worker)
+        has_grown = trainer.mesh.size > model.mesh.size  # perhaps onto a worker's device
+        sharing = max(guests, 1) if has_grown else guests
+        return max(_least_for_trainer(trainer, config) + sharing * one_worker, one_worker)
 
     if (spare := budget - needs(model, config)) < 0:
         who = "the trainer with its local workers" if config.local_workers else "the trainer"
@@ -292,7 +296,10 @@ def _refusal(
     def fits(change: dict[str, Any]) -> bool:
         mesh: Any = AbstractMesh((change.get("mesh_fsdp", model.mesh.size),), (AXIS,))
         changed = dataclasses.replace(config, **change)
-        return needs(dataclasses.replace(model, mesh=mesh), changed) <= budget
+        try:
+            return needs(dataclasses.replace(model, mesh=mesh), changed) <= budget
+        except MissingAddonError:
+            return False
 
     advice = []
     for changes in _remedies(model, config):

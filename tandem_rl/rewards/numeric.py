@@ -25,16 +25,18 @@ _UNIT = r"[kcm]?[mgl]|[shL]|°[CF]?|ft|in|mi|lbs?|oz|mph|min|hrs?|st|nd|rd|th"
 _HARMLESS = re.compile(
     rf"(?:(?<=\0)(?!.\b)|(?<= ))(?:{_UNIT})(?:[²³]|/\w+)?(?!\w)"
     r"|(?<![\0\w\\])[A-Za-z][A-Za-z'²³/-]+(?!\0)"
-    r"|\b[aAI] (?=[A-Za-z])|\([A-Za-z]{2}[A-Za-z -]+\)|[\u4e00-\u9fff]|\*\*|[\s\0$€£¥%°.,:。]"
+    r"|\b[aAI] (?=[A-Za-z])|\([A-Za-z]{2}[A-Za-z -]+\)|[\u4e00-\u9fff]|[\s\0$€£¥%°.,:。*`\"]"
 )
 _MEANINGFUL = re.compile(
-    r"\b(?:log|ln|sin|cos|tan|sqrt|root|pi|exp|mod|minus|negative|half|dozen|hundred|thousand|"
-    r"[mb]illion|trillion|squared|cubed|than|not|least|most|or)\b|[百千万亿负倍]|分之",
+    r"\b(?:log|ln|sin|cos|tan|sqrt|root|pi|exp|mod|minus|negative|half|squared|cubed|than|not|least|"
+    r"most|or|(?:dozen|hundred|thousand|[mb]illion|trillion)s?)\b|[百千万亿负倍]|分之"
+    r"|\b(?:over|times|plus|out of|divided by|wait,?) \d",
     re.IGNORECASE,
 )
 # An answer with one of these names no single value: an inequality, alternatives, two equations.
 _HEDGE = re.compile(
-    r"[<>≤≥≠±]|[!/]=|\\(?:[lg]eq?(?:slant)?|[lg]t|neq?|not|pm|mp|lor|vee)(?![a-z])|\b(?:or|not)\b"
+    r"[<>≤≥≠±]|[!/]=|\\(?:[lg]eq?(?:slant)?|[lg]t|neq?|not|pm|mp|lor|vee)(?![a-z])|\b(?i:or|not)\b"
+    r"|\b([a-z]) ?= ?-?[\d.]++[\s\\]++\1 ?="
     r"|=[^=]*?(?:[,;](?!\d{3})|\band\b|\\quad)[^=]*="
 )
 # In prose, a number between these is part of a formula.
@@ -44,7 +46,20 @@ _BEFORE_IN_FORMULA = re.compile(
 _AFTER_IN_FORMULA = re.compile(r" ?(?:\\sqrt|\\pi|[π√^])")
 # A capital that stands alone, but for the words "A" and "I".
 _LETTER = re.compile(
-    r"(?<![\w'\\])(?!A (?!or\b|and\b|is\b)[a-z]|I[ '](?!or\b|is\b)[a-z])([A-Z])(?![\w'])"
+    r"(?<![\w'\\°])(?!A (?!or\b|and\b|is\b)[a-z]|I[ '](?!or\b|is\b)[a-z])([A-Z])(?![\w'])"
+)
+_BEFORE_LETTER = re.compile(
+    r"(?:(?i:\banswer(?: is\b|[\s*]*+:))|\A\s*+Option\b|答案[是为：:])"
+    r"[\s*:$(\[]*+(?=[A-Z](?![A-Za-z'])(?<!I)|[A-Za-z][\s).*$]*+\Z)"
+)
+# After an option's letter: a second option, as opposed to a capital in the first one's text.
+_OTHER_LETTER = re.compile(
+    r"(?:\b(?:[Oo]r|and|maybe|wait,?) \(?|\n|[.,/] ?(?=.(?:[.,/]|\Z))|(?<!\w)(?=.\)))"
+    r"([A-Z])(?![\w']| [a-z])"
+)
+# A box just before the last one, as in "x = \boxed{1} or x = \boxed{3}".
+_BOX_BESIDE = re.compile(
+    r"\\boxed ?\{([^{}]*)\}[\s$]*+(?:,? ?(?:or|and)|,)[\s$]*+(?:[a-z] ?= ?)?\Z"
 )
 
 
@@ -81,8 +96,9 @@ def final_answer(reply: str) -> Answer:
     if "<answer>" in reply:
         answer = Answer(reply.rpartition("<answer>")[2].partition("</answer>")[0], "<answer>")
     if (box := _boxed(answer.text)) is not None:
-        return Answer(box, "box")
-    _, marker, rest = answer.text.rpartition("####")
+        beside = _BOX_BESIDE.search(answer.text.rpartition("\\boxed")[0][-200:])
+        return Answer(f"{beside[1]}, {box}" if beside and beside[1] != box else box, "box")
+    _, marker, rest = answer.text.rstrip("# \n").rpartition("####")
     rest = re.sub(r"(?i)^[\s*]*(answer)?[\s*:]*", "", rest)
     is_heading = re.match(
         r"(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}[^\n]*+\n\s*+\S", rest
@@ -152,15 +168,16 @@ def _gold_letter(gold: Any) -> str:
 
 def _letters(text: str) -> set[str]:
     """The options that it names, after its last "answer is" if it has one."""
-    text = re.split(r"(?i)\banswer(?: is\b|[\s*]*+:)", _plain(text))[-1].strip(" \n:*$([")
+    *before, text = _BEFORE_LETTER.split(_plain(text))
+    text = text.strip(" \n:*$([")
+    if before:  # a new paragraph may go on to discuss the other options
+        text = text.partition("\n\n")[0]
     if re.fullmatch(r"[a-z][\s).*$]*", text):
         return {text[0].upper()}
-    if re.match(r"[A-Z][*$]*[).:\n]", text):  # what follows may be the option's text, or a reason
-        others = re.findall(
-            r"(?:\b(?:[Oo]r|and|maybe) \(?|\n|(?<!\w)(?=.\)))([A-Z])(?![\w']| [a-z])", text
-        )
-        return {text[0], *others}
-    return set(_LETTER.findall(text))
+    if before or re.match(r"[A-Z][*$]*[).:\n]", text):  # its text, or a reason, may follow
+        return {text[0], *_OTHER_LETTER.findall(text)}
+    text = re.split(r"(?i)\banswer(?: is\b|[\s*]*+:)", text)[-1]
+    return set() if re.search(r"(?:\bnot|n't) \(?[A-Z]\b", text) else set(_LETTER.findall(text))
 
 
 def _last_number(text: str) -> Fraction | None:
@@ -184,11 +201,13 @@ def _plain(text: str) -> str:
         is_mixed = 0 < top < bottom or not found[1]
         return f"{whole * bottom + top}/{bottom} " if is_mixed else f"{whole} * {top}/{bottom} "
 
-    text = re.sub("[\u2212\u2013]", "-", text)
+    text = re.sub("[\u2212\u2013]", "-", text).replace("__", "**")
     text = re.sub("[\uff0d-\uff19]", lambda wide: chr(ord(wide[0]) - 0xFEE0), text)  # full-width
     text = re.sub(r"(?<=\d)\uff0c(?=\d{3})", ",", text)
     text = re.sub(r"\{,\}|,\\!|(?<=\d)(?:\\,|[\xa0\u202f])(?=\d{3})", ",", text)
-    text = re.sub(r"\\(?:text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}", r" \1", text)
+    text = re.sub(
+        r"\\(?:text(?:bf|it)?|math(?:rm|bf)|mbox|boldsymbol|underline) ?\{([^{}]*)\}", r" \1", text
+    )
     text = re.sub(r"\^ ?\{?\\circ\}?|\\(?:[ ,;!]|(?=[$%]))|\\[()\[\]]", " ", text)
     text = re.sub(r"(?<=[A-Za-z])\^(?:[23]|\{[23]\})", "", text)  # the 2 of m^2 is not an answer
     return _FRACTION.sub(fraction, re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text))

@@ -1,7 +1,6 @@
 """All that a run reads when it starts and writes as it goes, behind a few calls."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import json
@@ -65,12 +64,10 @@ class Run:
 
     def find_model(self) -> None:
         """Refuses one that cannot fit, before its weights are downloaded."""
-        workers = (
-            self.config.local_workers if self.has_work and (self.samples or self.held_out) else 0
-        )
-        c = dataclasses.replace(self.config, local_workers=workers)
+        c = self.config
+        workers = c.local_workers if self.has_work and (self.samples or self.held_out) else 0
         budget = devices.memory(c, devices.mesh_for(c))
-        plan = functools.partial(memory.for_trainer, config=c, budget=budget)
+        plan = functools.partial(memory.for_trainer, config=c, workers=workers, budget=budget)
         pinned = self.folder.pinned
         model_id = self.config.model_id
         revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
@@ -232,8 +229,10 @@ class Run:
     def save_if_due(self, fetch: Callable[[str], Tensors]) -> None:
         """One that cannot be written is tried again after every step, and training goes on."""
         period = self.config.save_every_n_steps
-        saved = self.folder.state["step"]  # if that is this step, a new score is added to it
-        if saved == self.step and self._score or period and self.step // period > saved // period:
+        saved = self.folder.state["step"]
+        has_new_score = saved == self.step and self._score
+        is_due = period and self.step // period > saved // period
+        if is_due or has_new_score or self.step == self.config.max_steps:
             try:
                 self.save(fetch, is_last=False)
             except OSError as error:

@@ -155,7 +155,8 @@ class Tickets:
         if is_held_out and ticket.episodes == 1:
             why += LONE_EPISODES
 
-        self._recent.append((row, False))
+        if row not in self._bad:  # known ones come in bursts, and tell nothing new
+            self._recent.append((row, False))
         tried = len(dict(self._recent))
         bad = tried - len({each for each, worked in self._recent if worked})
         if bad > tried / 2 and (bad >= BAD_ROWS or bad > len(problems) / 2):

@@ -4,7 +4,6 @@ Publishing only records a version. Its changes are worked out on all the host's 
 first worker needs them, while the trainer goes on and earlier tensors are on the wire.
 """
 
-import os
 import threading
 import time
 from collections.abc import Iterator
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from comms import Arrays, Tensor, WeightsMessage
+from comms import DELTA_THREADS, Arrays, Tensor, WeightsMessage
 
 
 def whole(name: str, tensor: np.ndarray) -> Tensor:
@@ -47,7 +46,7 @@ class _Version:
         """Each is worked out once, however many workers need it."""
         with self._lock:
             if not self._changes:
-                cores = ThreadPoolExecutor(os.cpu_count())  # NumPy lets go of Python's lock
+                cores = ThreadPoolExecutor(DELTA_THREADS)
                 for each, new in self.tensors.items():
                     self._changes[each] = cores.submit(
                         difference, each, self._before.pop(each), new

@@ -1,11 +1,18 @@
 """Reward files run in helper processes, as their authors tested them."""
 
+import asyncio
+import contextlib
 import json
 import textwrap
+import threading
+from concurrent import futures
 
 import psutil
 import pytest
 from helpers import OPEN, lines, make_runner, play, script, scripted, ticket
+
+from tandem_rl.addons.user_code import in_process
+from tandem_rl.tasks import calls
 
 
 @pytest.fixture
@@ -169,6 +176,41 @@ def test_a_reward_that_needs_the_workers_process_has_a_scripts_main_thread(
     assert "main thread" not in start("rollout_worker.py", *options.split()).ends()
     rewards = [episode["reward"] for episode in lines(tmp_path / "out/episodes.jsonl")]
     assert rewards == [None if "env" in how else 1, 1, 1, 1]  # a call that hangs costs only itself
+
+
+@pytest.mark.parametrize("is_stubborn", [False, True])
+def test_a_reward_that_hangs_as_the_connection_is_lost_costs_only_itself(is_stubborn):
+    runner, released = in_process.InProcess(calls.Threads()), threading.Event()
+
+    def hang():
+        while not released.is_set():
+            with contextlib.suppress(*[BaseException] if is_stubborn else []):
+                released.wait(1)
+
+    async def lose_and_go_on():
+        await asyncio.sleep(0.2)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(runner.call("hang", hang, 60), 0.3)
+        try:
+            return await runner.call("one", lambda: 1, 10)
+        finally:
+            released.set()
+
+    with futures.ThreadPoolExecutor() as threads:
+        result = threads.submit(asyncio.run, lose_and_go_on())
+        runner.lend_main_thread(lambda: not result.done())
+    assert result.result() == 1
+
+
+def test_a_task_and_a_reward_in_one_installed_module_share_its_globals(tiny, tmp_path, monkeypatch):
+    (tmp_path / "a_game.py").write_text(
+        "from tandem_rl.tasks import Task\nplayed = []\n"
+        "class Game(Task):\n    def reset(self, row):\n"
+        "        played.append(row)\n        return super().reset(row)\n"
+        "def count(completions): return [len(played)]"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    assert scripted(tiny, ["a"], task="a_game:Game", reward=["a_game:count"])[0].reward == 1
 
 
 def test_a_reward_with_no_main_thread_is_warned_of_once(tiny, capsys):

@@ -150,7 +150,7 @@ def message(request: Request, reply: str, parts: Parts, calls: list[Call], turn:
         result["content"] = reply[parts.start :].lstrip()
         result["reasoning_content"] = parts.thinking.strip()
     if calls:
-        result["content"] = parts.text.strip() or None
+        result["content"] = parts.text.removeprefix(request.first_words).strip() or None
         result["tool_calls"] = [
             {
                 "id": call.id or f"c{turn:05}{i:03}",

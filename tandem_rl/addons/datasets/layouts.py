@@ -11,10 +11,10 @@ _BEFORE = "body context passage story article paragraph".split()
 _AFTER = ["input"]  # as in Alpaca
 _LISTED = "choices options answerchoices endings".split()
 # A column for each option: A, B, ...; option_a, ...; option1, ...; opa, ...
-_ONE_OPTION = re.compile(r"(?:option|choice|op|answer)([a-j\d])|([a-j])")
+_ONE_OPTION = re.compile(r"(?:option|choice)[a-j\d]|(?:op|answer)?[a-j]")
 _LETTERS = string.ascii_uppercase
 
-Options = dict[str, str]  # the dataset's own labels, or else letters, and their texts
+Options = dict[str, Any]  # the dataset's own labels, or else letters, and their texts
 
 
 def add_story(row: Row, used: list[str]) -> None:
@@ -40,18 +40,14 @@ def add_story(row: Row, used: list[str]) -> None:
 
 def options_of(row: Row, used: list[str]) -> Options:
     listed = [c for c in row if columns.plain(c) in _LISTED and row[c] not in (None, "")]
-    apart = sorted((c for c in row if _ONE_OPTION.fullmatch(columns.plain(c))), key=columns.plain)
-    marks = "".join(columns.plain(column)[-1] for column in apart)
-    if listed:
-        given = columns.structured(row[listed[0]])
-        used.append(listed[0])
-        if isinstance(given, str) and re.match(r"\W*A\W", given):  # they have their letters already
-            given = re.split(r"(?:^|\s)\(?[A-J][).:]\s*", given)[1:] or given
-    elif marks.startswith(("abc", "012", "12")) and any(len(c) > 1 or c.isupper() for c in apart):
-        given = [row[column] for column in apart if row[column] not in (None, "")]
-        used.extend(apart)
-    else:
-        return {}
+    if not listed:
+        return _options_in_columns(row, used)
+    given = columns.structured(row[listed[0]])
+    if isinstance(given, dict) and "text" not in given and any(len(key) > 2 for key in given):
+        return {}  # settings, rather than labelled options
+    used.append(listed[0])
+    if isinstance(given, str) and re.match(r"\W*A\W", given):  # they have their letters already
+        given = re.split(r"(?:^|\s)\(?[A-J][).:]\s*", given)[1:] or given
     if isinstance(given, list) and all(isinstance(x, dict) and "text" in x for x in given):
         given = {
             x.get("label", letter): x["text"] for letter, x in zip(_LETTERS, given, strict=False)
@@ -59,42 +55,60 @@ def options_of(row: Row, used: list[str]) -> Options:
     elif isinstance(given, dict) and "text" in given:  # as in ARC
         given = dict(zip(given.get("label") or _LETTERS, given["text"], strict=False))
     elif isinstance(given, list) and len(given) <= len(_LETTERS):
-        pairs = zip(_LETTERS, map(str, given), strict=False)
-        given = {letter: re.sub(rf"^\(?{letter}(\)|[.:] )\s*", "", text) for letter, text in pairs}
-    if not isinstance(given, dict) or len(given) > len(_LETTERS):
+        pairs = zip(_LETTERS, given, strict=False)
+        given = {letter: _without_letter(letter, option) for letter, option in pairs}
+    if not isinstance(given, dict) or len(given) == 1 or len(given) > len(_LETTERS):
         raise ValueError(
             f"the options in {used[-1]!r} are not a list; show them with --prompt_template"
         )
-    return {str(label): str(text) for label, text in given.items() if text is not None}
+    return {str(label): option for label, option in given.items() if option is not None}
+
+
+def _without_letter(letter: str, option: Any) -> Any:
+    is_text = isinstance(option, str)
+    return re.sub(rf"^\(?{letter}(\)|[.:] )\s*", "", option) if is_text else option
+
+
+def _options_in_columns(row: Row, used: list[str]) -> Options:
+    found = sorted((c for c in row if _ONE_OPTION.fullmatch(columns.plain(c))), key=columns.plain)
+    labels = {columns.plain(column)[-1].upper(): column for column in found}
+    # Columns that are called just A, B and C may as well be a sum's terms.
+    are_bare = all(len(column) == 1 for column in found)
+    if are_bare and str(row.get("answer")).strip().upper() not in labels:
+        return {}
+    if not "".join(labels).startswith(("ABC", "012", "12")):
+        return {}
+    used.extend(found)
+    return {label: row[c] for label, c in labels.items() if row[c] not in (None, "")}
 
 
 def _readings(options: Options, answer: Any) -> dict[str, int]:
     """Each way in which the answer names one of the options, and that option's place."""
     text = str(answer).strip()
+    mark = text.upper().removesuffix(".0")
     count = len(options)
     ways = {
-        "label": list(options),
-        "letter": list(_LETTERS[:count]),
-        "index from 0": [str(i) for i in range(count)],
-        "text": [option.strip() for option in options.values()],
-        "index from 1": [str(i + 1) for i in range(count)],
+        "label": ([label.upper() for label in options], mark),
+        "letter": (list(_LETTERS[:count]), mark),
+        "index from 0": ([str(i) for i in range(count)], mark),
+        "text": ([str(option).strip() for option in options.values()], text),
+        "index from 1": ([str(i + 1) for i in range(count)], mark),
     }
-    return {way: names.index(text) for way, names in ways.items() if text in names}
+    return {way: names.index(name) for way, (names, name) in ways.items() if name in names}
 
 
-def add_options(rows: list[Row], options: list[Options]) -> None:
-    """Shows each row's options by letter, and makes its answer a letter.
-
-    One reading of the answers must fit every row, since an index can look like an option's text.
-    """
+def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
+    """One reading of the answers must fit every row, since an index can look like an option."""
     readings = [_readings(each, row.get("answer")) for row, each in zip(rows, options, strict=True)]
     named = [each for each in readings if each]
     ways = [way for way in (named[0] if named else ()) if all(way in each for each in named)]
+    answers_are_numbers = all(type(row.get("answer")) is int for row in rows)
+    options_are_texts = all(isinstance(x, str) for each in options for x in each.values())
     is_index_in_doubt = (
         {"index from 0", "text"} <= {*ways}
         and ways[0] == "index from 0"
         and any(each["index from 0"] != each["text"] for each in named)
-        and not all(type(row.get("answer")) is int for row in rows)
+        and not (answers_are_numbers and options_are_texts)
     )
     if is_index_in_doubt or any(len({*each.values()}) > 1 for each in named if not ways):
         raise ValueError(
@@ -106,15 +120,22 @@ def add_options(rows: list[Row], options: list[Options]) -> None:
             row["answer"] = _LETTERS[reading[ways[0] if ways else next(iter(reading))]]
         elif each and str(row.get("answer")).lstrip("-").isdecimal():  # an index of none of them
             row["answer"] = None
-        prompt = row["prompt"]
-        if (
-            each
-            and isinstance(prompt, str)
-            and not re.search(r"(?s)\bA[).:] .*\bB[).:] ", prompt[:10_000])
-        ):
-            lines = (
-                f"{letter}. {text}" for letter, text in zip(_LETTERS, each.values(), strict=False)
-            )
-            row["prompt"] = "\n".join(
-                [prompt, *lines, "Answer with the letter of the right option."]
-            )
+
+
+def show_options(row: Row, options: Options, asks_for_letter: bool) -> None:
+    """Adds them to the prompt, or to its last question, unless it lists them already."""
+    if isinstance(row["prompt"], str):
+        holder, key = row, "prompt"
+    else:
+        row["prompt"] = [dict(message) for message in row["prompt"]]
+        questions = [message for message in row["prompt"] if message["role"] == "user"]
+        holder, key = (questions or row["prompt"])[-1], "content"
+    prompt = holder[key]
+    texts = [str(option).strip() for option in options.values()]
+    has_letters = all(re.search(rf"\b{letter}[).:]", prompt) for letter in "AB")
+    if not texts or (has_letters and all(text in prompt for text in texts)):
+        return
+    lines = [f"{letter}. {text}" for letter, text in zip(_LETTERS, texts, strict=False)]
+    if asks_for_letter:
+        lines.append("Answer with the letter of the right option.")
+    holder[key] = "\n".join([prompt, *lines])

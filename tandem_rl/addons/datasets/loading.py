@@ -52,7 +52,12 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
                 row["prompt"] = columns.prompt(row["prompt"])
         place = name
         if any(options):
-            layouts.add_options(rows, options)
+            # A reward of the user's own, or a written reply, may want something else than a letter.
+            by_letter = "task" in c.reward_names and learns_from != "rows"
+            if by_letter:
+                layouts.make_answers_letters(rows, options)
+            for row, each in zip(rows, options, strict=True):
+                layouts.show_options(row, each, by_letter)
         if parts:
             used["prompt"] = list(dict.fromkeys([*used.get("prompt", ()), *parts]))
     except UserError:

@@ -16,7 +16,7 @@ from tandem_rl.addons import literals
 from tandem_rl.hub import replies
 
 _TAGGED = r"<tool_call>|<function *=|\[TOOL_CALLS\]|<\|python_tag\|>"
-_BARE = r'\{\s*+"(?:name|type)"|\[\s*+[\w.]++\('
+_BARE = r'\{\s*+"(?:name|type|parameters|arguments)"|\[\s*+[\w.]++\('
 _STRAY = "</parameter>|</function>"
 _PARAMETER_END = re.compile(r"</parameter>\s*+(?=<parameter *=|</function>)")
 _JSON_FORM = 'a call must be JSON with a "name" and "arguments"'
@@ -78,7 +78,8 @@ class _Reader:
 
     def looks_like_bare_call(self) -> bool:
         if self.text[self.at] == "[":
-            return self.text.rstrip().endswith(")]")
+            has_keyword = re.compile(r"[^(]*\(\w+=").match(self.text, self.at)
+            return bool(has_keyword) or self.text.rstrip().endswith(")]")
         return any(f'"{key}"' in self.text for key in ("parameters", "arguments"))
 
     def calls(self) -> list[Call]:

@@ -30,6 +30,7 @@ class InProcess:
         self._other_thread = calls.Caller(threads)
         self._for_main = queue.SimpleQueue[tuple[Future, Callable]]()
         self._main_is_lent = False
+        self._latest: Future = Future()  # of the calls for the main thread
         self._turns = functools.lru_cache(1)(lambda loop: asyncio.Lock())  # a loop a connection
         self._warnings = Warnings()
 
@@ -41,7 +42,7 @@ class InProcess:
 
         begin.__qualname__ = name
         async with self._turns(asyncio.get_running_loop()):
-            on_main = self._main_is_lent
+            on_main = self._main_is_lent and not self._latest.running()  # it may be stuck
             (result,) = await (self._on_main if on_main else self._other_thread)(seconds, begin)
         if not on_main or inspect.iscoroutine(result):
             self._warnings.once(
@@ -54,21 +55,26 @@ class InProcess:
             return await call(seconds, functools.wraps(begin)(lambda: result))
 
     async def _on_main(self, seconds: float, function: Callable) -> Any:
-        outcome: Future = Future()
+        self._latest = outcome = Future[Any]()
         self._for_main.put((outcome, function))
-        with calls.watchdog(seconds):
-            await asyncio.wait([asyncio.wrap_future(outcome)], timeout=seconds)
-        if outcome.done():
-            return outcome.result()
-        if self._main_is_lent and not outcome.cancel():
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+        ended = [asyncio.wrap_future(outcome)]
+        try:
+            with calls.watchdog(seconds):
+                await asyncio.wait(ended, timeout=seconds)
+            if outcome.done():
+                return outcome.result()
+        finally:  # also if the connection is lost meanwhile
+            if self._main_is_lent and not outcome.cancel() and outcome.running():
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
+        await asyncio.wait(ended, timeout=1)  # for the main thread to be free again
         raise calls.TimeLimitError(function, seconds)
 
     def lend_main_thread(self, is_needed: Callable[[], bool]) -> None:
         """Makes calls on this thread, which must be the main one, for as long as it is needed."""
 
         def interrupt(number: int, frame: object) -> None:
-            raise _Late
+            if self._latest.running():
+                raise _Late
 
         usual = signal.signal(signal.SIGUSR2, interrupt)
         self._main_is_lent = True
@@ -85,8 +91,10 @@ class InProcess:
         try:
             if outcome.set_running_or_notify_cancel():
                 outcome.set_result(function())
-        except (Terminated, KeyboardInterrupt, _Late):
+        except (Terminated, KeyboardInterrupt):
             raise
+        except _Late:
+            outcome.set_result(None)  # nobody wants it any more
         except BaseException as error:
             outcome.set_exception(calls.ordinary(error))
 

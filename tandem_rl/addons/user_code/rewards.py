@@ -23,16 +23,21 @@ if TYPE_CHECKING:  # helper processes import this package, and start sooner with
     import comms
 
 
+def _homes(spec: str) -> set[object]:
+    """Where its globals are: the module that it names, and the files that come with that."""
+    return {spec.rpartition(":")[0], *importing.files_of(spec)}
+
+
 class RewardFunctions:
     def __init__(self, own: Config, threads: calls.Threads) -> None:
         self._specs = {
             n: x for n, x in zip(own.reward_names, own.reward, strict=True) if x != "task"
         }
-        of_task = set(importing.files_of(own.task))
+        of_task = _homes(own.task)
         self._here = {
             name: importing.load(spec)
             for name, spec in self._specs.items()
-            if isinstance(spec, Given) or of_task.intersection(importing.files_of(spec))
+            if isinstance(spec, Given) or of_task & _homes(spec)
         }
         self._in_process = InProcess(threads)
         away = {name: spec for name, spec in self._specs.items() if name not in self._here}
