@@ -160,12 +160,13 @@ def named(message: Message) -> Any:
     given = message.header | {"arrays": message.arrays}
     if name not in _KINDS:
         raise ProtocolError(f"no such message as {name!a:.40} is expected")
-    values = {field.name: given.get(field.name, field.default) for field in fields(_KINDS[name])}
+    values = {}
     for field in fields(_KINDS[name]):
-        value = values[field.name]
+        value = given.get(field.name, field.default)
         kind = field.type
         if value is MISSING or not (kind is Any or isinstance(value, kind)):  # type: ignore[arg-type]
             raise ProtocolError(f"bad {name} message: it lacks {field.name!r} of the right type")
+        values[field.name] = value
     return _KINDS[name](**values)
 
 
@@ -240,7 +241,8 @@ def _decode(read: Callable[[int], np.ndarray], limits: tuple[int, int], checked:
         if sum(sizes) > limits[1]:
             raise ProtocolError(f"the arrays are over the limit of {limits[1]} bytes")
         raw = zip(described, part(*sizes), strict=True)
-        return Message(header, {str(n): x.view(t).reshape(shape) for (n, t, shape), x in raw})
+        arrays = {str(name): data.view(dtype).reshape(shape) for (name, dtype, shape), data in raw}
+        return Message(header, arrays)
     except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
         raise ProtocolError(f"malformed frame: {type(e).__name__}: {e!s:.200}") from None
 
@@ -334,7 +336,8 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def spawn(function: Callable, *args: Any) -> threading.Thread:
-    (thread := threading.Thread(target=function, args=args, daemon=True)).start()
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
     return thread
 
 
@@ -374,7 +377,8 @@ class Link:
                 return message
 
     def read_bytes(self, size: int) -> np.ndarray:
-        rest = (buffer := _buffer(size)).data
+        buffer = _buffer(size)
+        rest = buffer.data
         while rest:
             if self.deadline < math.inf:
                 self.socket.settimeout(max(self.deadline - time.monotonic(), 1e-6))

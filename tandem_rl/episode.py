@@ -55,15 +55,15 @@ class Episode:
             self.entropy = (self.entropy or 0.0) + sum(entropies)
         self.tokens = np.append(self.tokens, np.array(tokens, np.int32))
         self.mask = np.append(self.mask, np.full(len(tokens), logprobs is not None, np.uint8))
-        self.logprobs = np.append(
-            self.logprobs, np.array(logprobs or [0] * len(tokens), np.float32)
-        )
+        logprobs = logprobs or [0] * len(tokens)
+        self.logprobs = np.append(self.logprobs, np.array(logprobs, np.float32))
 
     def paths(self) -> list[np.ndarray]:
         """For each branch, the indices of the tokens from its root to its end."""
         starts = [0, *(index for index, _ in self.branches), len(self.tokens)]
         paths = [np.arange(starts[1])]
         for (start, parent), stop in zip(self.branches, starts[2:], strict=True):
+            # The path of the branch that holds the parent. A root takes nothing from it.
             trunk = paths[bisect.bisect_right(starts, max(parent, 0), hi=len(paths)) - 1]
             paths.append(np.append(trunk[trunk <= parent], np.arange(start, stop)))
         return paths
@@ -75,11 +75,12 @@ class Episode:
     def sequences(self) -> list[tuple[np.ndarray, np.ndarray]]:
         """Each branch as (tokens, mask). A sampled token is unmasked only in its own branch."""
         starts = [0, *(index for index, _ in self.branches)]
-        masked = (
-            (path, self.mask[path] & (path >= start))
-            for path, start in zip(self.paths(), starts, strict=True)
-        )
-        return [(self.tokens[path], mask) for path, mask in masked if mask.any()]
+        sequences = []
+        for path, start in zip(self.paths(), starts, strict=True):
+            mask = self.mask[path] & (path >= start)
+            if mask.any():
+                sequences.append((self.tokens[path], mask))
+        return sequences
 
     @property
     def turns(self) -> int:
@@ -185,7 +186,8 @@ def too_deep(value: Any, depth: int = 64) -> bool:
     level = [value]
     for _ in range(depth):
         inside = (x.values() if isinstance(x, dict) else x for x in level)
-        if not (level := [x for items in inside for x in items if isinstance(x, dict | list)]):
+        level = [x for items in inside for x in items if isinstance(x, dict | list)]
+        if not level:
             return False
     return True
 
@@ -194,9 +196,8 @@ def _check(e: Episode, vocabulary: int) -> None:
     same = e.tokens.ndim == 1 and e.tokens.shape == e.mask.shape == e.logprobs.shape
     _require(same, "tokens, mask and logprobs must be equally long")
     _require(((e.tokens >= 0) & (e.tokens < vocabulary)).all(), "a token is outside the vocabulary")
-    _require(
-        (e.mask <= 1).all() and not e.mask[:1].any(), "the mask must be 0 or 1, and start at 0"
-    )
+    is_mask = (e.mask <= 1).all() and not e.mask[:1].any()
+    _require(is_mask, "the mask must be 0 or 1, and start at 0")
     sampled = e.logprobs[e.mask == 1]
     _require((np.isfinite(sampled) & (sampled < 1e-3)).all(), "log-probs must be finite, at most 0")
     e.logprobs = np.where(e.mask, e.logprobs, np.float32(0))
@@ -204,9 +205,8 @@ def _check(e: Episode, vocabulary: int) -> None:
     _require(_are_marks(e.branches, len(e.tokens)), "branches must be [index, parent] pairs")
     for index, parent in e.branches:
         is_root = parent == -1 and not e.mask[index]
-        _require(
-            is_root or 0 <= parent < index, "a branch must follow an earlier token, or be a prompt"
-        )
+        has_parent = 0 <= parent < index
+        _require(is_root or has_parent, "a branch must follow an earlier token, or be a prompt")
     _require(e.status in STATUSES, f"the status must be one of {STATUSES}")
     _require(isinstance(e.rewards, dict), "rewards must map names to numbers")
     logged = [value for values in e.logged.values() for value in values]

@@ -12,7 +12,8 @@ from tandem_rl import fingerprints
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, described, say, warn
 
-# In a row. A flipped bit in the handshake looks like a wrong secret, though hardly after a join.
+# Refusals in a row that end a worker. A flipped bit in the handshake looks like a wrong secret, so
+# one is not enough, and a worker that has joined before tries for longer.
 REFUSALS_AT_FIRST = 3
 REFUSALS = 30
 LONGEST_PAUSE = 30.0
@@ -39,9 +40,7 @@ def end_with_trainer() -> None:
 
 class Connection:
     def __init__(self, own: Config) -> None:
-        code = fingerprints.of_user_code(
-            own
-        )  # of what is loaded now, even if the files change later
+        code = fingerprints.of_user_code(own)  # taken now, since the files may change later
         about = {"host": socket.gethostname(), "imports": code.imports, "local": is_local()}
         about |= {"source": fingerprints.of_tandem(), "says_ready": True}
         self._hello = vars(comms.Hello(2 * own.decode_slots, code.code, own.worker_index, about))
@@ -55,6 +54,7 @@ class Connection:
         pause = 0.0
         while client := self._connect(pause):
             self._client = client
+            name = f"worker {client.welcome.get('index')}"
             last_words = []
             joined = time.monotonic()
             self.has_tried.set()
@@ -66,11 +66,9 @@ class Connection:
                 raise UserError(f"{self._own.trainer}: {error}") from None
             except OSError as error:
                 if not self.stopping.is_set():
-                    say(
-                        f"worker {client.welcome['index']} lost the trainer ({error}); reconnecting"
-                    )
+                    say(f"{name} lost the trainer ({error}); reconnecting")
             except Exception as error:  # such as running out of device memory
-                warn(f"worker {client.welcome['index']} stops: {error}")
+                warn(f"{name} stops: {error}")
                 last_words = [comms.Crashed(described(error))]
                 raise
             finally:
@@ -94,7 +92,8 @@ class Connection:
                 # A local worker's bytes cross no wire, so it saves the time of checking them.
                 return comms.Client(address, self._hello, checked=not is_local())
             except (comms.RefusedError, comms.ProtocolError) as error:
-                if (refusals := refusals + 1) == (REFUSALS if self._client else REFUSALS_AT_FIRST):
+                refusals += 1
+                if refusals == (REFUSALS if self._client else REFUSALS_AT_FIRST):
                     raise UserError(f"{address}: {error}") from None
             except OSError as error:
                 self.has_tried.set()

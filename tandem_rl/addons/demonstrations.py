@@ -25,8 +25,10 @@ def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
     given = Task().reset(row)
     reply = next(filter(None, map(row.get, ("completion", "output", "response"))), None)
     if reply and given[-1]["role"] != "assistant":  # as TRL and Alpaca have them
-        is_text = isinstance(reply := columns.prompt(reply), str)
-        given = [*given, *([{"role": "assistant", "content": reply}] if is_text else reply)]
+        reply = columns.prompt(reply)
+        if isinstance(reply, str):
+            reply = [{"role": "assistant", "content": reply}]
+        given = [*given, *reply]
     messages = [_as_spoken(message, chat) for message in given]
     if next((m["role"] for m in messages if m["role"] != "system"), "") == "assistant":
         raise ValueError("the assistant speaks first")
@@ -107,9 +109,9 @@ def as_sampled(chat: Chat, message: Json, before: str) -> list[int]:
     led = chat.encode(before + text)
     tokens = led[len(lead) :] if led[: len(lead)] == lead else chat.encode(text)
     ends = [i for i, token in enumerate(tokens) if token in chat.files.end_tokens]
-    return (
-        tokens[: ends[0] + 1] if ends else [*tokens, chat.end_of_turn() or chat.files.end_tokens[0]]
-    )
+    if ends:
+        return tokens[: ends[0] + 1]
+    return [*tokens, chat.end_of_turn() or chat.files.end_tokens[0]]
 
 
 def as_episode(chat: Chat, messages: Messages, tools: list[Json]) -> Episode:

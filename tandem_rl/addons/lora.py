@@ -37,10 +37,10 @@ def initial(arch: Architecture, rank: int, seed: int) -> Iterator[tuple[str, np.
     """B is zero, so training starts from the base model."""
     rng = np.random.default_rng(seed)
     for name, shape in shapes(arch, rank).items():
-        yield (
-            name,
-            rng.uniform(-1, 1, shape) / shape[1] ** 0.5 if "lora_A" in name else np.zeros(shape),
-        )
+        if "lora_A" in name:
+            yield name, rng.uniform(-1, 1, shape) / shape[1] ** 0.5
+        else:
+            yield name, np.zeros(shape)
 
 
 def merged(

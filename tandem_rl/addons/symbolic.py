@@ -47,11 +47,10 @@ class Grader:
         self.close = self._pool.close
 
     def grade(self, answer: Answer, gold: Any, seconds: float) -> float:
-        text = (
-            rf"\boxed{{{answer.text.replace('$', '').strip().rstrip('.')}}}"
-            if answer.marker
-            else answer.text
-        )
+        text = answer.text
+        if answer.marker:
+            formula = text.replace("$", "").strip().rstrip(".")
+            text = rf"\boxed{{{formula}}}"
         lists = {"prompts": [""], "completions": [text], "answer": [gold]}
         return self._pool.call(self._SPEC, {"lists": lists, "progress": {}}, seconds)["scores"][0]
 

@@ -62,23 +62,8 @@ class Chat:
         pairs = [(x, f"</{x[1:]}") for x in spellings - {*files.named_tokens.values()}]
         tags = {tag for pair in pairs if pair[1] in spellings for tag in pair} | _REPLY_TAGS
         self._silent = {i for i, x in added.items() if x.special and x.content not in tags}
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": 0} | how
-        )
-        jinja.globals.update(raise_exception=_refuse, strftime_now=now.strftime)
-        # {% generation %} only marks the assistant's text for transformers.
-        source = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", files.template)
-        try:
-            self._template = jinja.from_string(
-                re.sub(r"({%[-+]?\s*end)generation", r"\1if", source)
-            )
-        except jinja2.TemplateSyntaxError as error:
-            raise UserError(
-                f"the chat template is broken at line {error.lineno}: {error}"
-            ) from None
+        self._template = _compile(files.template, now)
+
         opening = self._render(_HELLO)
         self.knows_thinking = opening != self._render(_HELLO, enable_thinking=not thinking)
         self.knows_tools = bool(re.search(r"\btools\b", files.template))
@@ -113,9 +98,9 @@ class Chat:
         """What a context that ends with these messages has already said of the reply."""
         if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
             return messages[-1]["content"]
-        return (
-            self._thought_opened_by(messages[-1]["content"]) if self.is_raw else self.opened_thought
-        )
+        if self.is_raw:
+            return self._thought_opened_by(messages[-1]["content"])
+        return self.opened_thought
 
     def _thought_opened_by(self, text: str) -> str:
         opening = (self.markers or KNOWN_MARKERS[0]).opening
@@ -141,9 +126,8 @@ class Chat:
     def as_written(self, message: dict[str, Any]) -> str | None:
         """What the template adds to a prompt for this reply. None, if it changes the prompt too."""
         opening = self._render(_HELLO)
-        whole = self._render(
-            [*_HELLO, *self._renderable([self.hidden(message)])], add_generation_prompt=False
-        )
+        reply = self._renderable([self.hidden(message)])
+        whole = self._render([*_HELLO, *reply], add_generation_prompt=False)
         return whole.removeprefix(opening) if whole.startswith(opening) else None
 
     def hidden(self, value: Any) -> Any:
@@ -229,6 +213,22 @@ class Chat:
     @cached_property
     def _plain(self) -> Tokenizer:
         return _load(json.dumps(json.loads(self.files.tokenizer) | {"added_tokens": []}))
+
+
+def _compile(template: str, now: datetime) -> jinja2.Template:
+    """With the filters and functions that transformers gives a template."""
+    jinja = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    jinja.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
+    jinja.globals.update(raise_exception=_refuse, strftime_now=now.strftime)
+    # {% generation %} only marks the assistant's text for transformers.
+    template = re.sub(r"({%[-+]?\s*)generation\b", r"\1if true", template)
+    template = re.sub(r"({%[-+]?\s*end)generation", r"\1if", template)
+    try:
+        return jinja.from_string(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise UserError(f"the chat template is broken at line {error.lineno}: {error}") from None
 
 
 def _call_id(given: str | None, index: int) -> str:

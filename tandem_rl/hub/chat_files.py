@@ -39,7 +39,8 @@ def read(folder: Path, config: dict[str, Any], choice: str = "", template: str =
     # Any of three files may name end tokens. Sampling defaults beside them are ignored.
     ends = {tokenizer.token_to_id(named.get("eos_token", ""))}
     for each in (config, read_json(folder / "generation_config.json")):
-        ends.update(ids if isinstance(ids := each.get("eos_token_id"), list) else [ids])
+        ids = each.get("eos_token_id")
+        ends.update(ids if isinstance(ids, list) else [ids])
     files = ChatFiles(tokenizer.to_str(), template, named, [])
     ends.add(Chat(files, thinking=False).end_of_turn())
     if not (end_tokens := sorted(end for end in ends if end is not None)):
@@ -49,13 +50,12 @@ def read(folder: Path, config: dict[str, Any], choice: str = "", template: str =
 
 def own_template(folder: Path) -> str:
     """If the folder has one for tools, the two are joined into one that chooses."""
-    settings = read_json(folder / "chat_template.json") | read_json(
-        folder / "tokenizer_config.json"
-    )
+    settings = read_json(folder / "chat_template.json")
+    settings |= read_json(folder / "tokenizer_config.json")
     found = settings.get("chat_template") or ""
-    named = (
-        {e["name"]: e["template"] for e in found} if isinstance(found, list) else {"default": found}
-    )
+    named = {"default": found}
+    if isinstance(found, list):
+        named = {each["name"]: each["template"] for each in found}
     files = {path.stem: path for path in folder.glob(TEMPLATES)}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
@@ -75,9 +75,8 @@ def _tokenizer(folder: Path, settings: dict[str, Any], special: list[str]) -> To
     described = settings.get("added_tokens_decoder", {})
     options = "single_word", "lstrip", "rstrip", "normalized", "special"
     for token in (described[number] for number in sorted(described, key=int)):
-        tokenizer.add_tokens(
-            [AddedToken(token["content"], **{k: token[k] for k in options if k in token})]
-        )
+        given = {name: token[name] for name in options if name in token}
+        tokenizer.add_tokens([AddedToken(token["content"], **given)])
     for more in (settings.get(f"{kind}_special_tokens") for kind in ("additional", "extra")):
         special += more.values() if isinstance(more, dict) else more or []
     known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
@@ -89,7 +88,6 @@ def _raw_template(tokenizer: Tokenizer) -> str:
     """The text alone, after whatever the tokenizer puts first, unless the text has that already."""
     encoded = tokenizer.encode("a")
     first = "".join(encoded.tokens[: encoded.special_tokens_mask.index(0)])
-    start = (
-        f"{{% if not messages[0].content.startswith({first!r}) %}}{{{{ {first!r} }}}}{{% endif %}}"
-    )
+    condition = f"not messages[0].content.startswith({first!r})"
+    start = "{% if " + condition + " %}{{ " + repr(first) + " }}{% endif %}"
     return RAW + start + "{{ messages | map(attribute='content') | join('\\n\\n') }}"

@@ -107,7 +107,8 @@ class Pretrained:
         """It has the template that the run used, and `generate` stops where the run did."""
         write_tensors(folder, ((name, x.astype(dtype, copy=False)) for name, x in tensors))
         for path in _companions(self.folder):
-            (copy := folder / path.relative_to(self.folder)).parent.mkdir(exist_ok=True)
+            copy = folder / path.relative_to(self.folder)
+            copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)
         ids = {f"{n}_token_id": self.config.get(f"{n}_token_id") for n in ("bos", "pad")}
         generation = read_json(folder / "generation_config.json") or ids

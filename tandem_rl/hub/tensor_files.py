@@ -47,9 +47,8 @@ class TensorFiles:
         if (folder / file).exists() and index.name != file:
             self.paths = [folder / file]
         elif index.exists():
-            self.paths = [
-                folder / name for name in sorted({*read_json(index).get("weight_map", {}).values()})
-            ]
+            shards = set(read_json(index).get("weight_map", {}).values())
+            self.paths = [folder / name for name in sorted(shards)]
         else:
             others = sorted(
                 p.name for kind in ("safetensors", "bin", "gguf") for p in folder.glob(f"*.{kind}")
@@ -72,13 +71,8 @@ class TensorFiles:
             raise UserError(f"cannot read {name}: no file of {self.folder} has it")
         path, name = self.where[name]
         with safe_open(path, framework="numpy") as file:
-            if (kind := file.get_slice(name).get_dtype()) not in (
-                "F32",
-                "BF16",
-                "F16",
-                "F64",
-                "I32",
-            ):
+            kind = file.get_slice(name).get_dtype()
+            if kind not in ("F32", "BF16", "F16", "F64", "I32"):
                 raise UserError(f"{name} in {path} is {kind}; use a model that is not quantized")
             tensor = file.get_tensor(name)
         if shape is not None and tensor.shape != shape:

@@ -166,7 +166,8 @@ def head_weights(weights: Weights) -> Weights:
 
 
 def _capped(model: Model, z: Array) -> Array:
-    return cap * jnp.tanh(z / cap) if (cap := model.arch.logit_cap) else z
+    cap = model.arch.logit_cap
+    return cap * jnp.tanh(z / cap) if cap else z
 
 
 def logits(model: Model, head: Weights, x: Array) -> Array:
@@ -202,7 +203,7 @@ def _predict(
     def on_one_device(head: Weights, x: Array, targets: Array) -> Array:
         return in_pieces(partial(predict, head), model.predictions_at_once, x, targets)
 
-    (sources, targets, predictions) = wanted
+    sources, targets, predictions = wanted
     split = P(model.token_axis)
     x = model.constrain(x, model.token_axis)[sources]
     run = model.on_each_device(on_one_device, (P(), split, split), split)

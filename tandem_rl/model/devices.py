@@ -43,11 +43,9 @@ def prepare(kind: str = "auto") -> None:
 def _keep_memory() -> None:
     """glibc hands big blocks back to the kernel, and each step would fault them in again."""
     mallopt = ctypes.CDLL(None).mallopt
-    trim_threshold = -1
-    mmap_max = -4
-    arena_max = -8
-    for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
-        mallopt(option, value)
+    mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
+    mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too
+    mallopt(-8, 1)  # M_ARENA_MAX: all threads share one heap
     with contextlib.suppress(MemoryError):
         np.empty(2**33, np.uint8)  # takes no memory, but NumPy marks that much heap for huge pages
 

@@ -58,13 +58,11 @@ def _attention(model: Model, config: Config, tokens: int) -> float:
     q_width = arch.heads * arch.head_dim
     kv_width = arch.kv_heads * arch.head_dim
     # A block that spans two episodes sees the end of one and the start of the next.
-    keys = min(
-        bucket(_longest_episode(config) + model.sizes.block, model.sizes.block, 4), everywhere
-    )
-    scores = min(
-        tokens * keys * arch.heads, max(model.scores_at_once, model.sizes.block * keys * arch.heads)
-    )
-    gathered = scores // (model.sizes.block * arch.heads) * kv_width
+    block = model.sizes.block
+    keys = min(bucket(_longest_episode(config) + block, block, 4), everywhere)
+    scores_at_once = max(model.scores_at_once, block * keys * arch.heads)
+    scores = min(tokens * keys * arch.heads, scores_at_once)
+    gathered = scores // (block * arch.heads) * kv_width
     by_blocks = _size(model) * (4 * gathered + 6 * everywhere * kv_width + 3 * tokens * q_width)
     by_blocks += _size(model) * scores // arch.heads if model.cudnn else 12 * scores
     if not model.takes_paths:
@@ -148,9 +146,8 @@ def _total(model: Model, *parts: float) -> float:
 
 
 def trainer_bytes(model: Model, config: Config, tokens: int, recompute: bool) -> float:
-    return _total(
-        model, trainer_state(model, config), trainer_pass(model, config, tokens, recompute)
-    )
+    working = trainer_pass(model, config, tokens, recompute)
+    return _total(model, trainer_state(model, config), working)
 
 
 def worker_bytes(model: Model, config: Config, cached: int) -> float:
@@ -215,7 +212,8 @@ def divide(model: Model, worker: Model, config: Config, budget: float, guests: i
         sharing = max(guests, 1) if has_grown else guests
         return max(_least_for_trainer(trainer, config) + sharing * one_worker, one_worker)
 
-    if (spare := budget - needs(model, config)) < 0:
+    spare = budget - needs(model, config)
+    if spare < 0:
         who = "the trainer with its local workers" if config.local_workers else "the trainer"
         raise _refusal(who, needs, model, config, budget)
 
@@ -253,13 +251,11 @@ def _micro_batches(model: Model, config: Config, budget: float) -> tuple[Sizes, 
         for recompute in (False, True)
     )
     longest = max(n for n in passes if n <= shortest or recomputed[n] <= budget)
-    longest_kept = max(
-        (n for n in passes if n <= usual.longest_kept and kept[n] <= budget), default=0
-    )
+    can_keep = [n for n in passes if n <= usual.longest_kept and kept[n] <= budget]
+    longest_kept = max(can_keep, default=0)
     # A smaller micro-batch beats recomputing, until it is too small to keep the device busy.
-    micro_batch_tokens = min(
-        usual.micro_batch_tokens, longest_kept if longest_kept >= 2 * usual.unit else longest
-    )
+    best = longest_kept if longest_kept >= 2 * usual.unit else longest
+    micro_batch_tokens = min(usual.micro_batch_tokens, best)
     sizes = usual._replace(
         micro_batch_tokens=micro_batch_tokens,
         longest_kept=longest_kept,

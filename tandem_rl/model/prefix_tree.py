@@ -212,7 +212,7 @@ class MicroBatcher(Generic[Item]):
                 self._begin()
                 new = len(tokens[i])
             self._open.append(items[i])
-            self._nodes = self._nodes + new
+            self._nodes += new
             self._previous = tokens[i]
             self._longest = max(self._longest, len(tokens[i]))
 

@@ -57,6 +57,8 @@ _OTHER_LETTER = re.compile(
     r"(?:\b(?:[Oo]r|and|maybe|wait,?) \(?|\n|[.,/] ?(?=.(?:[.,/]|\Z))|(?<!\w)(?=.\)))"
     r"([A-Z])(?![\w']| [a-z])"
 )
+# In Markdown, #### begins a heading: a line with a word in it, and then more text.
+_HEADING = re.compile(r"(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}[^\n]*+\n\s*+\S")
 # A box just before the last one, as in "x = \boxed{1} or x = \boxed{3}".
 _BOX_BESIDE = re.compile(
     r"\\boxed ?\{([^{}]*)\}[\s$]*+(?:,? ?(?:or|and)|,)[\s$]*+(?:[a-z] ?= ?)?\Z"
@@ -100,10 +102,7 @@ def final_answer(reply: str) -> Answer:
         return Answer(f"{beside[1]}, {box}" if beside and beside[1] != box else box, "box")
     _, marker, rest = answer.text.rstrip("# \n").rpartition("####")
     rest = re.sub(r"(?i)^[\s*]*(answer)?[\s*:]*", "", rest)
-    is_heading = re.match(
-        r"(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}[^\n]*+\n\s*+\S", rest
-    )
-    return Answer(rest, marker) if marker and not is_heading else answer
+    return Answer(rest, marker) if marker and not _HEADING.match(rest) else answer
 
 
 def _boxed(text: str) -> str | None:
@@ -120,7 +119,8 @@ def _boxed(text: str) -> str | None:
 def gold_text(gold: Any) -> str:
     """A dataset's answer, without any worked solution around it."""
     text = str(gold[0] if isinstance(gold, list) and len(gold) == 1 else gold)
-    return (text.rpartition("####")[2] if (box := _boxed(text)) is None else box).strip()
+    box = _boxed(text)
+    return (text.rpartition("####")[2] if box is None else box).strip()
 
 
 # Comparing
@@ -184,9 +184,8 @@ def _last_number(text: str) -> Fraction | None:
     if not (found := list(_NUMBER.finditer(text))):
         return None
     start, end = found[-1].span()
-    if _BEFORE_IN_FORMULA.search(text[max(start - 20, 0) : start]) or _AFTER_IN_FORMULA.match(
-        text, end
-    ):
+    before = text[max(start - 20, 0) : start]
+    if _BEFORE_IN_FORMULA.search(before) or _AFTER_IN_FORMULA.match(text, end):
         return None
     return _value(found[-1])
 

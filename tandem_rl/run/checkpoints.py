@@ -64,10 +64,15 @@ def read(folder: Path) -> State:
     return state
 
 
+def _length(log: Path) -> int:
+    return log.stat().st_size if log.exists() else 0
+
+
 def newest_whole(run: Path) -> tuple[Path, State] | None:
     """None if there is no checkpoint at all."""
     despite_logs = None
-    for folder in reversed(everything := listed(run)):
+    everything = listed(run)
+    for folder in reversed(everything):
         try:
             state = read(folder)
         except UserError:
@@ -75,10 +80,8 @@ def newest_whole(run: Path) -> tuple[Path, State] | None:
         except (ValueError, OSError, SafetensorError, RecursionError) as error:
             warn(f"{folder} is damaged ({error}), so the checkpoint before it is tried")
             continue
-        sizes = {
-            name: (run / name).stat().st_size for name in state["logs"] if (run / name).exists()
-        }
-        if not (short := [name for name, n in state["logs"].items() if sizes.get(name, 0) < n]):
+        short = [name for name, length in state["logs"].items() if _length(run / name) < length]
+        if not short:
             return folder, state
         warn(f"{short[0]} is shorter than {folder} recorded, so the checkpoint before it is tried")
         despite_logs = despite_logs or (folder, state)
@@ -100,19 +103,19 @@ def tidy(run: Path, resumed: Path | None) -> None:
             folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
 
 
-def best(run: Path, held_out_id: str | None) -> tuple[Path, list[float]] | None:
-    """The checkpoint that scored highest on these held-out problems; of equals, the newest."""
-    scored = []
+def best(run: Path, held_out_id: str | None) -> tuple[list[float], Path | None]:
+    """The highest score on these held-out problems, and the newest checkpoint that has it."""
+    scored: list[tuple[list[float], Path | None]] = []
     for folder in listed(run):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             state = json.loads((folder / "state.json").read_bytes())
             if state["exam"] == held_out_id:
                 scored.append(([*state["score"]], folder))
-    return max(scored)[::-1] if scored else None
+    return max(scored, default=([], None))
 
 
 def prune(run: Path, keep: int, held_out_id: str | None) -> None:
-    spared = (best(run, held_out_id) or [None])[0]
+    _, spared = best(run, held_out_id)
     for folder in listed(run)[:-keep]:
         if folder != spared:
             files.discard(folder, WRITTEN)

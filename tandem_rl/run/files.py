@@ -65,7 +65,8 @@ def atomically(folder: Path, ours: Collection[str]) -> Iterator[Path]:
         discard(folder, ours)
         if folder.exists():  # someone has put files of their own there
             for path in sorted(draft.rglob("*.*"), key=lambda path: path.suffix == ".json"):
-                (target := folder / path.relative_to(draft)).parent.mkdir(exist_ok=True)
+                target = folder / path.relative_to(draft)
+                target.parent.mkdir(exist_ok=True)
                 shutil.move(path, target)
         else:
             draft.rename(folder)

@@ -30,6 +30,10 @@ class Metrics:
         self._means[name][0] += total
         self._means[name][1] += count
 
+    def add_sample(self, name: str, value: float | None) -> None:
+        """None is left out of the mean."""
+        self.mean(name, value or 0, count=0 if value is None else 1)
+
     def add_denominators(self, **counts: float) -> None:
         """For means whose sums have been added without a count."""
         for name, count in counts.items():
@@ -61,9 +65,9 @@ class Metrics:
             self.totals["episodes_sampled"] += 1
             self.totals["tokens_sampled"] += episode.sampled
             self.totals["episodes_unscored"] += episode.reward is None
-            self.mean("reward", episode.reward or 0, episode.reward is not None)
+            self.add_sample("reward", episode.reward)
             for name, reward in episode.rewards.items():
-                self.mean(f"reward/{name}", reward or 0, reward is not None)
+                self.add_sample(f"reward/{name}", reward)
             for name, values in episode.logged.items():
                 self.mean(f"reward/{name}", sum(values), len(values))
             for status in STATUSES:
@@ -71,7 +75,7 @@ class Metrics:
             # From another kind of worker, -log p of the samples estimates the entropy.
             entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
             self.mean("entropy", float(entropy), episode.sampled if group.worker >= 0 else 0)
-            played = len(episode.tokens) > 0  # one that failed to start has no length
+            played = 1 if len(episode.tokens) else 0  # one that failed to start has no length
             self.mean("turns", episode.turns, played)
             self.mean("sampled_length", episode.sampled, played)
             self.mean("prompt_length", episode.prompt_length, played)
@@ -117,7 +121,8 @@ def pass_at(k: int, samples: int, passed: int) -> float:
 
 def passed(episode: Episode, pass_reward: str = "") -> bool:
     """Failed and unscored episodes do not pass."""
-    return ((episode.rewards.get(pass_reward) if pass_reward else episode.reward) or 0) >= PASS
+    reward = episode.rewards.get(pass_reward) if pass_reward else episode.reward
+    return reward is not None and reward >= PASS
 
 
 class Evaluation(Metrics):
@@ -150,16 +155,15 @@ class Evaluation(Metrics):
             hint = LONE_EPISODES if samples == 1 else ""
             raise UserError(f"every held-out problem failed. The last:\n{self._error}{hint}")
         # Samples of one problem are not independent, so the error is taken over problems.
-        error = (
-            float(np.std(self._passes, ddof=1) / samples / problems**0.5) if problems > 1 else None
-        )
+        error = None
+        if problems > 1:
+            error = float(np.std(self._passes, ddof=1) / samples / problems**0.5)
         line: Line = {"problems": problems, "pass@1_stderr": error}
         for k in sorted({samples, *(2**i for i in range(samples.bit_length()))}):
             line[f"pass@{k}"] = float(np.mean([pass_at(k, samples, n) for n in self._passes]))
         if len(self._by_function) > 1:
-            line |= {
-                f"pass@1/{name}": n / (problems * samples) for name, n in self._by_function.items()
-            }
+            for name, passes in self._by_function.items():
+                line[f"pass@1/{name}"] = passes / (problems * samples)
             if not self._pass_reward:
                 warn(
                     "pass@1 counts a summed reward of 1 as a pass, which a wrong answer may earn. "

@@ -54,9 +54,10 @@ class Run:
         self.updates = state["updates"]
         self._evaluated = state["evaluated"]
         self._score = state.get("score")
-        self._held_out_id = (
-            f"{self.held_out.fingerprint} {config.pass_reward}" if self.held_out else None
-        )
+        # A saved score holds only for the same held-out problems, judged by the same reward.
+        self._held_out_id = None
+        if self.held_out:
+            self._held_out_id = f"{self.held_out.fingerprint} {config.pass_reward}"
         same_name = self.folder.before.get("eval_dataset") == config.eval_dataset
         if state.get("exam", self._held_out_id if same_name else None) != self._held_out_id:
             self._evaluated = -1
@@ -114,16 +115,16 @@ class Run:
                 "start afresh in another --output_dir"
             )
         for name, shape in shapes.items():
-            is_unstored_count = name == "count" and name not in stored.where  # in older releases
-            yield (
-                name,
-                np.array(self.updates, np.int32) if is_unstored_count else stored.get(name, shape),
-            )
+            if name == "count" and name not in stored.where:  # older releases did not store it
+                yield name, np.array(self.updates, np.int32)
+            else:
+                yield name, stored.get(name, shape)
 
     def begin(self) -> None:
         self.folder.begin()
         self._report = Report(self.step, self.config.max_steps, self.config.pass_reward)
-        redone_from = self.step + bool(self.step) if self.folder.before else None
+        first_step = self.step + 1 if self.step else 0  # step 0 has only an evaluation
+        redone_from = first_step if self.folder.before else None
         with contextlib.suppress(MissingAddonError):
             self._charts = addon("charts").Charts(self.folder.path, redone_from)
 
@@ -167,7 +168,7 @@ class Run:
         self.folder.append("episodes.jsonl", list(itertools.chain.from_iterable(episodes)))
         self._write(line)
         self.step = step
-        self.updates = self.updates + line["updates"]
+        self.updates += line["updates"]
         self._score = None
         if step % SAMPLE_EVERY == 0 or step in (1, c.max_steps):
             self.folder.report("samples.txt", report.best_and_worst(step, [g for g, _ in played]))
@@ -191,7 +192,8 @@ class Run:
             shown = shown or group.episodes
         self.folder.report(f"evaluations/{name.name}", logged)
         result = metrics.result() | {"seconds": time.monotonic() - started}
-        self._write(line := {"step": self.step} | {f"eval/{n}": x for n, x in result.items()})
+        line = {"step": self.step} | {f"eval/{n}": x for n, x in result.items()}
+        self._write(line)
         self._evaluated = self.step
         self._score = [result["pass@1"], result["reward"] or 0]
         if self.step in (0, c.max_steps):
@@ -220,8 +222,7 @@ class Run:
             saved = self.folder.state["step"]
             raise OSError(
                 f"cannot save in {self.folder.path} ({error}), so what follows step {saved} is "
-                "not on disk. "
-                "Make room, and the same command resumes from there"
+                "not on disk. Make room, and the same command resumes from there"
             ) from None
         if self._charts and self.step:
             self._charts.draw(is_last)
@@ -243,8 +244,9 @@ class Run:
         self._finished = True
         if self.config.max_steps:
             self._export(fetch)
-        if best := checkpoints.best(self.folder.path, self._held_out_id):
-            say(f"the best saved checkpoint, which scored {best[1][0]:.3f} held out, is {best[0]}")
+        score, best = checkpoints.best(self.folder.path, self._held_out_id)
+        if best:
+            say(f"the best saved checkpoint, which scored {score[0]:.3f} held out, is {best}")
 
     def leave(self, fetch: Callable[[str], Tensors] | None) -> None:
         """Saves a run that ends early, unless an error has left the learner in mid-step."""
@@ -263,9 +265,8 @@ class Run:
         if c.lora_rank:
             lora = addon("lora")
             adapters = dict(trained)
-            with files.atomically(
-                self.folder.export_folder("adapter"), [*ADAPTER_FILES, MARK]
-            ) as to:
+            folder = self.folder.export_folder("adapter")
+            with files.atomically(folder, [*ADAPTER_FILES, MARK]) as to:
                 lora.export(to, adapters, self.source, c.lora_scale)
                 files.write_json(to / MARK, self.folder.record)
             trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)

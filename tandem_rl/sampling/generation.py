@@ -88,7 +88,7 @@ def draw(params: SamplingParams, logits: Array, temperature: Array, noise: Array
     The argmax of logits plus Gumbel noise is a sample. Noise for a whole vocabulary is slow to
     make, so this draws one slice of it by total probability, and then a token in that slice.
     """
-    (slots, vocabulary) = logits.shape
+    slots, vocabulary = logits.shape
     greedy = temperature[:, None] == 0
     z = logits / jnp.where(greedy, 1, temperature[:, None])
     if params.top_k or params.top_p < 1:

@@ -126,7 +126,8 @@ class Sampler:
 
     def open(self, seed: ListOf[int], temperature: float) -> Sequence:
         key = np.random.SeedSequence(seed).generate_state(2)
-        self._inbox.put(sequence := Sequence(key, temperature, _soon()))
+        sequence = Sequence(key, temperature, _soon())
+        self._inbox.put(sequence)
         return sequence
 
     def reply(
@@ -143,7 +144,8 @@ class Sampler:
         The cache is reused as far as `tokens` begin with the sequence's last context and reply.
         Each `branch` has random numbers of its own, so the same context can get another reply.
         """
-        if (stop := len(tokens) + limit) > self._longest:
+        stop = len(tokens) + limit
+        if stop > self._longest:
             raise ValueError(f"{stop} tokens cannot fit in a cache of {self._longest}")
         self.model.arch.check_tokens(tokens)
         key = sequence.key ^ np.uint32(branch)
@@ -308,8 +310,11 @@ class Sampler:
         holders = {s for s in self._sequences if s.slot is not None}
         now = self._cache
         too_small = len(resident) > now.slots or max(map(self._needs, resident)) > now.length
-        rows = math.prod(self._shape_for(resident)) * (2 if holders else 1.4)
-        return too_small or rows <= now.slots * now.length or not holders <= set(resident)
+        # Shrinking must save more if there are rows to copy.
+        worth_it = 2 if holders else 1.4
+        too_large = now.slots * now.length >= worth_it * math.prod(self._shape_for(resident))
+        must_evict = not holders <= set(resident)
+        return too_small or too_large or must_evict
 
     def _reshape(self, resident: list[Sequence]) -> None:
         slots, length = self._shape_for(resident)
@@ -339,13 +344,12 @@ class Sampler:
             if not request.sequence.cached:
                 request.sequence.cached_since = self._policy.version
             batchers[request.sequence.cached_since].add([request], [request.tokens()])
-        for requests in (
-            micro_batch for batcher in batchers.values() for micro_batch in batcher.take_all()
-        ):
+        passes = [requests for batcher in batchers.values() for requests in batcher.take_all()]
+        weights = self._policy.weights
+        for requests in passes:
             prompts = [Prompt(r.tokens(), r.sequence.slot, r.sequence.cached) for r in requests]
-            cached_prefixes = self._cached_prefixes(requests)
             x, tips = generation.prefill(
-                self._policy.weights, self._cache, prompts, cached_prefixes
+                weights, self._cache, prompts, self._cached_prefixes(requests)
             )
             for i in range(0, len(requests), FIRST_TOKENS):
                 some = slice(i, i + FIRST_TOKENS)
@@ -356,24 +360,21 @@ class Sampler:
         since = requests[0].sequence.cached_since
         holders = [s for s in self._sequences if s.slot is not None and s.cached_since == since]
         cached_prefixes = []
-        for prompt in {
-            r.prompt.tobytes(): r.prompt for r in requests if not r.sequence.cached
-        }.values():
-            having = (
-                s for s in holders if np.array_equal(s.tokens[: s.cached][: len(prompt)], prompt)
-            )
-            if holder := next(having, None):
-                cached_prefixes.append(Prompt(prompt, holder.slot, len(prompt)))
+        distinct = {r.prompt.tobytes(): r.prompt for r in requests if not r.sequence.cached}
+        for prompt in distinct.values():
+            for holder in holders:
+                if np.array_equal(holder.tokens[: holder.cached][: len(prompt)], prompt):
+                    cached_prefixes.append(Prompt(prompt, holder.slot, len(prompt)))
+                    break
         return cached_prefixes
 
     def _begin_replies(self, requests: list[_Request], x: jax.Array, tips: np.ndarray) -> None:
         columns = dict(enumerate(requests))
         sequences = [r.sequence for r in requests]
         slots = [cache.NOWHERE if s.slot is None else s.slot for s in sequences]
-        slots, at, positions = self.model.place(
-            [pad(slots, FIRST_TOKENS, fill=cache.NOWHERE), pad(tips, FIRST_TOKENS)]
-            + [pad([r.length - 1 for r in requests], FIRST_TOKENS)]
-        )
+        slots = self.model.place(pad(slots, FIRST_TOKENS, fill=cache.NOWHERE))
+        at = self.model.place(pad(tips, FIRST_TOKENS))
+        positions = self.model.place(pad([r.length - 1 for r in requests], FIRST_TOKENS))
         head = decoder.head_weights(self._policy.weights)
         inputs = self._inputs(columns, positions, 1)
         first = generation.first_tokens(self.model, self.params, head, x, at, inputs)
@@ -420,15 +421,12 @@ class Sampler:
                     continue
                 reply = request.reply
                 made = len(tokens[column]) - tokens[column].count(-1)
-                if request.has_stopped:  # the device cannot read, so it may have gone past
-                    ends = (
-                        n
-                        for n in range(1, made + 1)
-                        if request.has_stopped(reply.tokens + tokens[column][:n])
-                    )
-                    if end := next(ends, 0):
-                        made = end
-                        reply.was_stopped = True
+                if request.has_stopped:  # the device knows no stop strings, so it may overshoot
+                    for n in range(1, made + 1):
+                        if request.has_stopped(reply.tokens + tokens[column][:n]):
+                            made = n
+                            reply.was_stopped = True
+                            break
                 reply.tokens += tokens[column][:made]
                 reply.logprobs += logprobs[column][:made]
                 reply.entropies += entropies[column][:made]

@@ -154,9 +154,9 @@ class Dispatcher:
             local = set(range(job.config.local_workers))
             on_host = {peer.device_index for peer in self._peers.values() if peer.host == host}
             index = _first_free(self.connected() | local)
-            device_index = _first_free(
-                on_host | local if address in ("127.0.0.1", "::1") else on_host
-            )
+            if address in ("127.0.0.1", "::1"):
+                on_host |= local
+            device_index = _first_free(on_host)
         self._peers[number] = peer = _Peer(index, address, host, device_index, hello.room)
         unsent = _UNKNOWN_TO_BOTH if "source" in about else _UNKNOWN_TO_BOTH + _UNKNOWN_TO_FIRST
         settings = {
@@ -178,9 +178,9 @@ class Dispatcher:
                 "a --task or --reward file was edited; restarted workers run the new one"
             )
         elif theirs != ours:
-            wanted, given = (
-                (ours.code, code) if code != ours.code else (ours.imports, theirs.imports)
-            )
+            wanted, given = ours.code, theirs.code
+            if wanted == given:
+                wanted, given = ours.imports, theirs.imports
             raise comms.RefusedError(
                 f"cannot join: the run has {wanted or 'no --task or --reward file'}, but this "
                 f"worker has {given or 'none'}. A worker only runs code that it was given "
@@ -227,9 +227,8 @@ class Dispatcher:
     def _lose(self, number: int, reason: str) -> None:
         peer = self._peers.pop(number)
         why = peer.last_words or f"its workers vanish; the last was {peer.index} ({reason})"
-        rows = sorted(
-            {self._tickets.row_of(ticket)[1] for ticket in self._ledger.leave(number, why)}
-        )
+        held = self._ledger.leave(number, why)
+        rows = sorted({self._tickets.row_of(ticket)[1] for ticket in held})
         if self._ledger.open:
             handover = f"; rows {rows!s:.200} go to others" if rows else ""
             say(f"worker {peer.index} left ({one_line(reason):.300}){handover}")

@@ -69,9 +69,12 @@ class Fleet:
                 worker.check(index in connected, self.dispatcher.delivered[index])
             if time.monotonic() - started > next_notice:
                 what = f"ticket {ticket}" if ticket >= 0 else "its held-out problems"
-                who = f"a worker to {f'take {what}' if connected else f'connect to {self.address}'}"
                 if holders := self.dispatcher.holders(ticket):
                     who = f"worker {holders[0]} to finish {what}"
+                elif connected:
+                    who = f"a worker to take {what}"
+                else:
+                    who = f"a worker to connect to {self.address}"
                 say(f"waiting for {who} ({next_notice} s so far)")
                 next_notice += min(next_notice, 300)
         return group

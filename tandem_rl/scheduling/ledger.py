@@ -127,11 +127,8 @@ class Ledger(Generic[Result]):
 
     def retry(self, ticket: Ticket) -> None:
         """Gives a ticket its next attempt. Whoever is still playing the last one is ignored."""
-        self._offer(
-            Ticket(
-                ticket.number, ticket.episodes, ticket.oldest_version, attempt=ticket.attempt + 1
-            )
-        )
+        attempt = ticket.attempt + 1
+        self._offer(Ticket(ticket.number, ticket.episodes, ticket.oldest_version, attempt=attempt))
 
     def close(self, ticket: Ticket, result: Result) -> None:
         self.results[ticket.number] = result
@@ -170,13 +167,11 @@ class Ledger(Generic[Result]):
         order = self.workers[worker].orders.get(number)
         if not order and number in self.open:
             raise ValueError(f"ticket {number} was not given to this worker")
-        if (
-            order
-            and self._is_wanted(order.ticket)
-            and not order.ticket.oldest_version <= version <= self.version
-        ):
-            allowed = f"{order.ticket.oldest_version} to {self.version}"
-            raise ValueError(f"it used version {version}, but needs one from {allowed}")
+        if order and self._is_wanted(order.ticket):
+            oldest = order.ticket.oldest_version
+            if not oldest <= version <= self.version:
+                allowed = f"{oldest} to {self.version}"
+                raise ValueError(f"it used version {version}, but needs one from {allowed}")
         return order
 
     def deliver(self, worker: int, number: int, version: int, now: float) -> Ticket | None:
@@ -211,7 +206,7 @@ class Ledger(Generic[Result]):
         order = self._hand_in(state, number)
         if order.issued > state.struck_at:  # rule 6; work that fails together counts once
             state.unjudged = []
-            state.strikes = state.strikes + 1
+            state.strikes += 1
             state.struck_at = now
             if state.strikes >= STRIKES:
                 rest = FIRST_REST_SECS * 2 ** min(state.strikes - STRIKES, 20)
@@ -233,7 +228,7 @@ class Ledger(Generic[Result]):
     def _strike(self, failure: Order, now: float) -> None:
         ticket = failure.ticket
         if self._is_wanted(ticket) and failure.issued >= ticket.struck_at:
-            ticket.strikes = ticket.strikes + 1
+            ticket.strikes += 1
             ticket.struck_at = now
             if ticket.strikes >= STRIKES:
                 self.bad.append(ticket)
@@ -257,11 +252,9 @@ class Ledger(Generic[Result]):
         def has_capacity(state: WorkerState) -> bool:
             return state.load < state.capacity and not self._is_alone(state)
 
-        free = {
-            worker: state
-            for worker, state in workers.items()
-            if self._unheld and has_capacity(state)
-        }
+        if not self._unheld:
+            return []
+        free = {worker: state for worker, state in workers.items() if has_capacity(state)}
         orders = []
         passed = set()
         while self._unheld and free:

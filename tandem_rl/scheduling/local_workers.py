@@ -77,12 +77,12 @@ class LocalWorker:
             settings = {name: getattr(own, name) for name in _INHERITED}
             self._launch = partial(addon("threaded_workers").WorkerThread, settings)
         else:
-            self._launch = partial(
-                _Process, own, devices.reserving(config, share) if shares else {}
-            )
+            variables = devices.reserving(config, share) if shares else {}
+            self._launch = partial(_Process, own, variables)
         self._index = index
         self._heartbeat = config.heartbeat_timeout_secs
-        self._deaths = self._delivered = 0
+        self._deaths = 0
+        self._delivered = 0
         self._start()
 
     def _start(self) -> None:
@@ -100,7 +100,8 @@ class LocalWorker:
         if connected:
             self._has_connected = True
             self._absent_since = None
-        self._absent_since = self._absent_since or (None if connected else now)
+        elif self._absent_since is None:
+            self._absent_since = now
         limit = self._heartbeat if self._has_connected else START_SECS
         if self._absent_since and now - self._absent_since > limit:
             self._running.kill()

@@ -69,16 +69,19 @@ class Tickets:
         for worker, ticket, _ in self.ledger.assign(time.monotonic()):
             problems, row = self.row_of(ticket)
             temperature = c.temperature
-            seed = [c.seed, abs(ticket.number), *([ticket.attempt] if ticket.attempt else [])]
+            seed = [c.seed, abs(ticket.number)]
+            if ticket.attempt:
+                seed.append(ticket.attempt)
             if ticket.held_out_row is not None:
                 temperature = c.temperature if c.evaluate else 0.0
                 seed = [c.seed, row]
             step = ticket.number // c.batch_size if ticket.number >= 0 else self.ledger.version
             epoch = step * c.batch_size / len(self._problems or problems)
-            order = ticket.number, problems[row], ticket.episodes, temperature, seed
-            by_worker[worker].append(
-                comms.TicketMessage(*order, True, {"global_step": step, "epoch": epoch})
+            message = comms.TicketMessage(
+                ticket.number, problems[row], ticket.episodes, temperature, seed, more=True
             )
+            message.progress = {"global_step": step, "epoch": epoch}
+            by_worker[worker].append(message)
         return by_worker
 
     # Results
@@ -89,7 +92,8 @@ class Tickets:
         self._failing_since = None
         if not ticket:
             return
-        problems, group.row = row = self.row_of(ticket)
+        row = self.row_of(ticket)
+        problems, group.row = row
         group.attempt = ticket.attempt
         if group.episodes:
             if not self._good:
@@ -108,11 +112,9 @@ class Tickets:
                     ticket, f"no prompt tried in {problems.name} fits {limit}{length}"
                 )
         redraws = self._config.dynamic_sampling if ticket.number >= 0 else 0
-        if (
-            group.is_tied(self._config.pass_reward)
-            and len(self._drew_tied[ticket.number]) < redraws
-        ):
-            self._drew_tied[ticket.number].append(group)
+        tied_before = self._drew_tied[ticket.number]
+        if len(tied_before) < redraws and group.is_tied(self._config.pass_reward):
+            tied_before.append(group)
             return self.ledger.retry(ticket)
         group.bad_rows = tuple(self._drew_bad.pop(ticket.number, ()))
         group.replaced = tuple(self._drew_tied.pop(ticket.number, ()))
@@ -145,7 +147,8 @@ class Tickets:
         return bool(self._bad) and self.row_of(ticket) in self._bad
 
     def _replace(self, ticket: Ticket) -> None:
-        problems, number = row = self.row_of(ticket)
+        row = self.row_of(ticket)
+        problems, number = row
         error = self._bad.get(row, ticket.error)
         is_held_out = ticket.held_out_row is not None
         fate = "counted as a miss" if is_held_out else "replaced"
@@ -167,7 +170,8 @@ class Tickets:
 
         if is_held_out:
             failed = [Episode(status="failed", error=error)] * ticket.episodes
-            group = Group(ticket.number, number, -1, self.ledger.version, failed, 0, (number,))
+            group = Group(ticket.number, number, -1, self.ledger.version, failed)
+            group.bad_rows = (number,)
             self.ledger.close(ticket, group)
         else:
             self._drew_bad[ticket.number].append(number)

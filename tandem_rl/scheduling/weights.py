@@ -25,10 +25,12 @@ def difference(name: str, old: np.ndarray, new: np.ndarray) -> Tensor:
     break_even = new.itemsize / (new.itemsize + 1)
     # As integers, NaN equals itself and -0.0 differs from 0.0.
     before, after = (np.ravel(x).view(f"u{x.itemsize}") for x in (old, new))
-    if np.mean(before[::1009] != after[::1009]) < break_even or new.size < 2**16:  # a cheap look
+    # A sample shows cheaply whether a large tensor has changed too much for a delta.
+    if new.size < 2**16 or np.mean(before[::1009] != after[::1009]) < break_even:
         changed = before != after
         changed[::255] = True  # so that every gap fits in a byte
-        if len(at := np.flatnonzero(changed)) < break_even * new.size:
+        at = np.flatnonzero(changed)
+        if len(at) < break_even * new.size:
             arrays = {"gaps": np.diff(at, prepend=0).astype(np.uint8), "values": np.ravel(new)[at]}
             return Tensor(name, arrays, crc32(after.data))
     return whole(name, new)
@@ -48,9 +50,8 @@ class _Version:
             if not self._changes:
                 cores = ThreadPoolExecutor(DELTA_THREADS)
                 for each, new in self.tensors.items():
-                    self._changes[each] = cores.submit(
-                        difference, each, self._before.pop(each), new
-                    )
+                    old = self._before.pop(each)
+                    self._changes[each] = cores.submit(difference, each, old, new)
                 cores.shutdown(wait=False)
         return self._changes[name].result()
 
@@ -92,7 +93,8 @@ class Publisher:
         worker.version = latest.number
         for name, tensor in tensors.items():
             started = time.monotonic()
-            yield (message := latest.change(name) if is_next else whole(name, tensor))
+            message = latest.change(name) if is_next else whole(name, tensor)
+            yield message
             with self._lock:
                 self._bytes += sum(array.nbytes for array in message.arrays.values())
                 self._seconds += time.monotonic() - started

@@ -78,7 +78,8 @@ class Caller:
                 self._calls.put((outcome, functools.partial(function, *args, **more)))
                 await asyncio.wait([asyncio.wrap_future(outcome)], timeout=seconds)
         finally:
-            if late := not outcome.done():  # so the next call gets a new thread
+            late = not outcome.done()
+            if late:  # so the next call gets a new thread
                 self._calls.put(None)
                 self._calls = None
                 self.abandoned = True
@@ -179,12 +180,13 @@ class IdleClock:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self._seconds += 0 if self._inside else time.monotonic() - self._since
+        if not self._inside:
+            self._seconds += time.monotonic() - self._since
         self._inside += 1
         try:
             yield
         finally:
-            self._inside = self._inside - 1
+            self._inside -= 1
             self._since = time.monotonic()
 
     def take(self) -> float:

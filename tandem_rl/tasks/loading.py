@@ -45,9 +45,8 @@ class Code(contextlib.ExitStack):
         try:
             with self._starting:  # the grader has a process of its own
                 if not self._formulas:
-                    self._formulas = self.enter_context(
-                        contextlib.closing(addon("symbolic").Grader())
-                    )
+                    self._formulas = addon("symbolic").Grader()
+                    self.callback(self._formulas.close)
         except UserError:
             if numeric.is_plain(gold):
                 return 0.0

@@ -86,9 +86,8 @@ class _Session:
         whole = completions.plain(message)
         whole["content"] = request.first_words + whole["content"]
         meanings = [*map(completions.meaning, [*request.history, whole])]
-        self._answered.append(
-            _Answered(meanings, request, [c["id"] for c in whole.get("tool_calls", ())])
-        )
+        call_ids = [call["id"] for call in whole.get("tool_calls", ())]
+        self._answered.append(_Answered(meanings, request, call_ids))
         self._choices.append((message, turn))
         is_cut = turn.ending in ("truncated", "timed_out")
         if len(self._choices) < request.n and not is_cut:

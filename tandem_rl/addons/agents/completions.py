@@ -196,7 +196,6 @@ def _streamed(choice: Json) -> tuple[Json, Json]:
     delta = choice.pop("message")
     for index, call in enumerate(delta.get("tool_calls", ())):
         call["index"] = index
-    return choice | {"delta": delta, "finish_reason": None}, choice | {
-        "delta": {},
-        "logprobs": None,
-    }
+    content = choice | {"delta": delta, "finish_reason": None}
+    ending: Json = choice | {"delta": {}, "logprobs": None}
+    return content, ending

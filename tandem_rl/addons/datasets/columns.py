@@ -127,6 +127,7 @@ def prompt(value: Any) -> str | list[dict[str, Any]]:
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     message = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
     if turn["from"] == "function_call":
-        made = made if isinstance(made := structured(turn.get("value")), list) else [made]
+        made = structured(turn.get("value"))
+        made = made if isinstance(made, list) else [made]
         message = {"role": "assistant", "tool_calls": [{"function": call} for call in made]}
     return message | {key: x for key, x in turn.items() if key not in ("from", "value")}

@@ -5,6 +5,7 @@ import string
 from typing import Any
 
 from tandem_rl.addons.datasets import columns
+from tandem_rl.console import Warnings
 from tandem_rl.tasks.problems import Row
 
 _BEFORE = "body context passage story article paragraph".split()
@@ -17,25 +18,29 @@ _LETTERS = string.ascii_uppercase
 Options = dict[str, Any]  # the dataset's own labels, or else letters, and their texts
 
 
-def add_story(row: Row, used: list[str]) -> None:
+def add_story(row: Row, used: list[str], warnings: Warnings) -> None:
     """`used` lists the columns that the prompt is from."""
     for column in list(row):
         name = columns.plain(column)
-        if name in _BEFORE + _AFTER:
-            text = row[column]
-            if isinstance(text, list) and all(isinstance(sentence, str) for sentence in text):
-                text = " ".join(text)
-            prompt = row.get("prompt") or ""
-            if (
-                isinstance(text, str)
-                and isinstance(prompt, str)
-                and text.strip() not in ("", prompt)
-            ):
-                if name in _BEFORE and text.strip() in prompt:
-                    continue
-                parts = [text, prompt] if name in _BEFORE else [prompt, text]
-                row["prompt"] = "\n\n".join(filter(None, parts))
-                used.append(column)
+        text = row[column]
+        if name not in _BEFORE + _AFTER or not text:
+            continue
+        if isinstance(text, list) and all(isinstance(sentence, str) for sentence in text):
+            text = " ".join(text)
+        prompt = row.get("prompt") or ""
+        if not (isinstance(text, str) and isinstance(prompt, str)):
+            # A structure may hold more than the story: PubMedQA's context has the answer too.
+            if name in _BEFORE:
+                warnings.once(
+                    f"the column {column!r} is not added to the prompt, since the two are not both "
+                    "plain text. If the model needs it, build the prompt with --prompt_template"
+                )
+            continue
+        is_shown = text.strip() in prompt if name in _BEFORE else text.strip() in ("", prompt)
+        if not is_shown:
+            parts = [text, prompt] if name in _BEFORE else [prompt, text]
+            row["prompt"] = "\n\n".join(filter(None, parts))
+            used.append(column)
 
 
 def options_of(row: Row, used: list[str]) -> Options:

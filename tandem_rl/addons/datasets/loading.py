@@ -5,7 +5,7 @@ import contextlib
 from tandem_rl.addons import literals
 from tandem_rl.addons.datasets import columns, layouts, sources
 from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
-from tandem_rl.console import UserError, one_line, warn
+from tandem_rl.console import UserError, Warnings, one_line, warn
 from tandem_rl.optional import addon
 from tandem_rl.rewards.numeric import is_plain
 from tandem_rl.tasks.problems import Problems, Row, Split
@@ -22,6 +22,7 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
     roles = [role for role in chosen if role not in used]
     # A task of the user's own gets the columns as they are, as does a template.
     builds_prompt = c.task in HARMLESS_TASKS and not c.prompt_template
+    warnings = Warnings()
     places = []
     rows = []
     options = []
@@ -46,7 +47,7 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
             _complete(row, c, used)
             if builds_prompt:
                 if not c.prompt_column:
-                    layouts.add_story(row, parts)
+                    layouts.add_story(row, parts, warnings)
                 options.append(layouts.options_of(row, parts))
             if row.get("prompt") or c.task in HARMLESS_TASKS:
                 row["prompt"] = columns.prompt(row["prompt"])

@@ -58,11 +58,8 @@ def _loaded(path: Path, configuration: str) -> Any:
         raise UserError(
             f"{path}: save the dataset as one of {', '.join(tables.SUFFIXES)} or .arrow"
         )
-    on_hub = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path)) and path.suffix.lower() not in (
-        *tables.SUFFIXES,
-        ".arrow",
-        ".gz",
-    )
+    names_a_file = path.suffix.lower() in (*tables.SUFFIXES, ".arrow", ".gz")
+    on_hub = not names_a_file and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(path))
     if not path.exists() and not on_hub:
         raise UserError(f"there is no file {path}; check the dataset's path")
     what = str(path) if path.exists() else f"there is no file {path}, and as a hub name it"

@@ -45,9 +45,8 @@ def read(path: Path, is_known: Callable[[str], bool]) -> Rows:
 
 def _text(path: Path) -> str:
     data = path.read_bytes()
-    encoding = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)[
-        "encoding"
-    ]
+    detected = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)
+    encoding = detected["encoding"]
     try:
         text = data.decode(encoding or "utf-8")
     except UnicodeDecodeError as error:
@@ -76,7 +75,7 @@ def _json(path: Path, text: str) -> Rows:
             in_array = False
             at = skip(at + 1)
             continue
-        line = line + text.count("\n", counted, at)
+        line += text.count("\n", counted, at)
         counted = at
         try:
             row, end = literals.json_at(text, at, literals.LENIENT)
@@ -134,11 +133,7 @@ def _table(path: Path, text: str, is_known: Callable[[str], bool]) -> Rows:
                 rows.append((line, cells))
         if len(rows) * len(header) > MAX_CELLS:
             raise ValueError(f"line {start}: the table is over the limit of {MAX_CELLS} cells")
-        if (
-            len(rows) > 1
-            and next(filter(None, rows[-1][1])).lower() in ("total", "grand total")
-            and not any(map(_has_words, rows[-1][1][1:]))
-        ):
+        if len(rows) > 1 and _is_total(rows[-1][1]):
             raise ValueError(f"line {rows[-1][0]}: this is a spreadsheet's total; remove the row")
     except ValueError as error:
         raise UserError(f"{path}, {error}") from None
@@ -154,8 +149,10 @@ def _is_no_name(cell: str) -> bool:
     return bool(re.fullmatch(r"-?[\d.,]+", cell)) or (cell.count(" ") > 2 and cell[-1] in "?.")
 
 
-def _has_words(cell: str) -> bool:
-    return any(map(str.isalpha, cell))
+def _is_total(cells: list[str]) -> bool:
+    """The word, and then only numbers."""
+    is_named = next(filter(None, cells)).lower() in ("total", "grand total")
+    return is_named and not any(map(str.isalpha, "".join(cells[1:])))
 
 
 def _find_header(
@@ -168,7 +165,7 @@ def _find_header(
     """
     usual = "\t" if path.suffix.lower() == ".tsv" else ","
     start = text[:MAX_ROW_CHARACTERS]
-    found = [((False, False, -len(start) - 1, 0), (1, usual, [""]))]
+    found: dict[tuple, tuple[int, str, list[str]]] = {}  # by rank
     readings = {
         each: dict(itertools.islice(_records(start, each, strict=False), 30))
         for each in (usual, *",;\t|")
@@ -179,8 +176,9 @@ def _find_header(
             known = sum(map(is_known, cells[:10_000]))
             is_split = sum(map(bool, cells)) > 1
             if any(cells) and not cells[0].lower().startswith("sep="):
-                found.append(((known > 0, is_split, -line, known), (line, delimiter, cells)))
-    return max(found, key=lambda each: each[0])[1]
+                rank = known > 0, is_split, -line, known
+                found.setdefault(rank, (line, delimiter, cells))
+    return found[max(found)] if found else (1, usual, [""])
 
 
 def _decimal_comma(where: str, cell: str) -> str:

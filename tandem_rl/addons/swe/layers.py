@@ -42,4 +42,6 @@ def remove(folder: Path) -> None:
 
 def _run(*command: str | Path) -> str:
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    return done.stderr or "it failed" if done.returncode else ""
+    if not done.returncode:
+        return ""
+    return done.stderr or "it failed"

@@ -146,12 +146,10 @@ def _from_python(text: str) -> list[Call]:
     for call in getattr(literals.python_expression(text), "elts", None) or [None]:
         if not isinstance(call, ast.Call) or call.args or not all(k.arg for k in call.keywords):
             raise ValueError("write calls as [name(key=value)]")
-        name = (
-            ast.get_source_segment(text.strip(), call.func)
-            if not isinstance(call.func, ast.Name)
-            else call.func.id
-        )
-        calls.append(
-            Call(name or "", {k.arg or "": literals.from_python(k.value) for k in call.keywords})
-        )
+        if isinstance(call.func, ast.Name):
+            name: str | None = call.func.id
+        else:  # such as math.add
+            name = ast.get_source_segment(text.strip(), call.func)
+        arguments = {k.arg or "": literals.from_python(k.value) for k in call.keywords}
+        calls.append(Call(name or "", arguments))
     return calls

@@ -46,6 +46,7 @@ def call(spec: str, function: Callable, request: Request, environments: Any) -> 
     """Returns {"scores", "logged"}; or, if the function is async, a coroutine that does."""
     name = spec.rpartition(":")[2]
     signature = inspect.signature(function)
+    is_verl = "solution_str" in signature.parameters
     lists = copy.deepcopy(request["lists"])
     count = len(lists["prompts"])
     logged: dict[str, list[float]] = {}
@@ -64,7 +65,7 @@ def call(spec: str, function: Callable, request: Request, environments: Any) -> 
     async def finish_later(results: list) -> dict[str, Any]:
         return finish(await asyncio.gather(*map(calls.without_exit, results)))
 
-    if is_verl := "solution_str" in signature.parameters:
+    if is_verl:
         rows = ({column: lists[column][i] for column in lists} for i in range(count))
         offers = list(map(_for_verl, rows, request["responses"], request["turns"]))
     else:

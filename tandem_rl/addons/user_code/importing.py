@@ -142,7 +142,7 @@ def load(spec: str) -> Any:
     if isinstance(spec, Given):
         return spec.value
     path = source_file(spec)
-    (where, _, name) = spec.rpartition(":")
+    where, _, name = spec.rpartition(":")
     with _importing:
         try:
             if not path:
