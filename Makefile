@@ -31,6 +31,9 @@ test-compile:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# If JAX is newer than its plug-in, pip would otherwise search through old source packages.
+$(VENV)/with-$(CUDA): export PIP_ONLY_BINARY = :all:
+
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

@@ -6,6 +6,7 @@ examples/one_page.py samples and learns in one process. This is what lets those 
     Hello ------------------------->
           <------------------------   Welcome
           <------------------------   Tensor, Tensor, ..., Weights    for each version
+    Ready ------------------------->                                  after the first
           <------------------------   Ticket, Ticket, ...
     Group, or Failed -------------->                                  for each ticket
           <------------------------   Done, or Refused

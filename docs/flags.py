@@ -1,7 +1,10 @@
 """Writes flags.md from tandem_rl/config.py: python docs/flags.py"""
 
+import sys
 import typing
 from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's flags
 
 from tandem_rl.config import SCOPES
 from tandem_rl.flags import FIELDS, in_scope

@@ -137,7 +137,7 @@ class Config:
         1024, "most tokens in a prompt; longer ones are skipped", least=1
     )
     max_response_length: int = _flag(
-        1024, "most tokens in an episode after its prompt", least=1, most=2**24
+        1024, "most tokens after the prompt, in an episode's first branch", least=1, most=2**24
     )
     max_turns: int = _flag(10, "most replies per episode", least=1)
     enable_thinking: bool = _flag(
@@ -208,7 +208,8 @@ class Config:
         """As they are logged. A task's own reward is "task"."""
         names: list[str] = []
         for i, name in enumerate(spec.rpartition(":")[2] for spec in self.reward):
-            names.append(f"{name}_{i}" if name in names else name)
+            is_taken = name in names or (name == "task" and self.reward[i] != "task")
+            names.append(f"{name}_{i}" if is_taken else name)
         return names or ["task"]
 
     @property

@@ -73,7 +73,7 @@ class Episode:
         return path[path <= index]
 
     def sequences(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Each branch as (tokens, mask). A sampled token is unmasked only in its own branch."""
+        """Each branch as (tokens, mask). A token has mask 1 only in the branch that sampled it."""
         starts = [0, *(index for index, _ in self.branches)]
         sequences = []
         for path, start in zip(self.paths(), starts, strict=True):

@@ -2,7 +2,7 @@
 
 The sampler and the trainer call the same `forward`. They differ only in the `attend` that they
 pass, which is where a cache would be. Half a layer is compiled at a time and Python loops over
-the layers, so compile time does not grow with depth, and no weights are copied out of a stack as
+the layers, so training compiles as fast at any depth, and no weights are copied out of a stack as
 `lax.scan` would. Shapes: T tokens, W width, H heads, D head size.
 """
 
@@ -33,7 +33,10 @@ _BEFORE_ATTENTION = ("input_layernorm", "self_attn.q_", "self_attn.k_", "self_at
 def build(
     arch: Architecture, mesh: Mesh, split: Literal["tokens", "heads"], config: Config
 ) -> Model:
-    """A model for these devices. Fused attention is used only if it passes a check on them."""
+    """A model for these devices. Fused attention is used only if it passes a check on them.
+
+    `split` is how work is shared among several devices (placement.py). On one it changes nothing.
+    """
     model = Model.of(arch, mesh, split, config)
     if not model.fused or not (reason := attention.why_fused_fails(model)):
         return model
@@ -61,6 +64,8 @@ def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
     if f"{name}.bias" in w:
         y += w[f"{name}.bias"].astype(x.dtype)
     if f"{name}.lora_A.weight" in w:
+        # Without the barrier XLA merges the two matmuls of x, for which it copies the weights.
+        x = jax.lax.optimization_barrier(x)
         narrow = project(x, w[f"{name}.lora_A.weight"], model.on_cpu)
         y += model.lora_scale * project(narrow, w[f"{name}.lora_B.weight"], model.on_cpu)
     return y

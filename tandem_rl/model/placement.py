@@ -293,6 +293,18 @@ class Uploader:
         return {name: self._held[name][1] for name in tensors}
 
 
+def unshared(tree: Any, others: Weights) -> Any:
+    """Copies any array that occurs twice in the tree, or is one of the others."""
+    seen = {id(x) for x in others.values()}
+
+    def own(x: Array) -> Array:
+        is_shared = id(x) in seen
+        seen.add(id(x))
+        return jax.numpy.copy(x) if is_shared else x
+
+    return jax.tree.map(own, tree)
+
+
 def footprint(tree: Any) -> str:
     """The size of some arrays, and how much of it one device really holds."""
     arrays = {id(x): x for x in jax.tree.leaves(tree) if isinstance(x, Array)}.values()

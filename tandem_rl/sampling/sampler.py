@@ -13,7 +13,8 @@ read in again later.
 
 It decodes with the newest weights that it was given. When they change, replies in flight go on
 with the new ones and keep their cache, as in PipelineRL (Piche et al. 2025). Each token is
-reported with its version, and with the log-prob that it was really drawn with.
+reported with its version, and with the log-prob that it was really drawn with. To see that, follow
+`load`, `_take_in`, `_decode` and `_read`.
 """
 
 import contextlib
@@ -204,7 +205,7 @@ class Sampler:
                 if isinstance(news, Sequence):
                     self._sequences.append(news)
                 elif isinstance(news, _Policy):
-                    self._policy = news
+                    self._policy = news  # the next round decodes with these, in the same cache
                 elif news:
                     asker = news.sequence
                     asker.request = news
@@ -218,7 +219,7 @@ class Sampler:
         return [s.request for s in self._sequences if s.request]
 
     def _round(self) -> float | None:
-        """Returns how long to wait for news before the next round; None is for ever."""
+        """Chooses, queues and reads. Returns how long to wait for news; None is for ever."""
         now = time.monotonic()
         for request in self._asking():
             if not (request.is_running and request.reply.tokens):
@@ -337,7 +338,7 @@ class Sampler:
     # 2. Work for the device
 
     def _prefill(self, starting: list[_Request]) -> None:
-        # Prompts in one pass share their cache. An episode must not get rows from older weights
+        # Prompts in one pass share keys and values. An episode must not get any from weights older
         # than it began with, so those that began with different versions go in different passes.
         batchers = defaultdict[int, MicroBatcher[_Request]](lambda: MicroBatcher(self.model))
         for request in sorted(starting, key=lambda request: request.tokens().tobytes()):

@@ -8,16 +8,17 @@ Staleness:
   4. Open tickets that nobody holds go, lowest number first, to the least busy worker with space.
      Evaluation tickets have negative numbers, so they go first.
 
-Faults. A failure alone does not say whether the row, the worker or the world is at fault, so it
+Faults. A failure alone does not say whether the row, the worker or a service is at fault, so it
 is judged by what that worker does with the next work that it is given.
   5. If that succeeds, the failure counts against the row. Twice, and the row is bad.
   6. If that fails too, the row is cleared. The worker is set aside: it gets only probes, at
      growing intervals, until one succeeds. A probe is a ticket whose result nobody uses.
      An outage is just every worker set aside.
-  7. A ticket that has lost a worker goes to a proven one, if there is any. After two losses it is
-     played alone, by the most proven. If it loses two more, its row is bad.
-  8. A ticket that takes far longer than usual is also given to an idle worker. One that is
-     outrun is passed over for a while, for longer each time.
+  7. If a worker dies holding a ticket, that is a loss. The ticket goes to a proven worker, one that
+     has delivered and is not overdue, if there is any. After two losses it is played alone, by the
+     one that has delivered most. After four, its row is bad.
+  8. A ticket that takes far longer than usual is also given to an idle worker. If that finishes
+     first, the slow worker is passed over for a while, for longer each time.
 """
 
 import heapq
