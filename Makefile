@@ -1,7 +1,6 @@
 # Each target makes the environment that it needs. PYTHON must be 3.11 or newer.
 PYTHON ?= python3
 VENV ?= .venv
-CUDA ?= cuda
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint test-slow test-peers test-compile
@@ -25,14 +24,11 @@ test-peers: $(VENV)/with-dev $(VENV)/with-plots $(VENV)/with-peers
 
 # JAX's CUDA plug-in complains wherever there is no GPU, so it gets an environment of its own.
 test-compile:
-	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-$(CUDA)
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-compile
 	$(VENV)-cuda/bin/pytest -n 2 --dist worksteal -q -m compile tests/test_compiled.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-
-# If JAX is newer than its plug-in, pip would otherwise search through old source packages.
-$(VENV)/with-$(CUDA): export PIP_ONLY_BINARY = :all:
 
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.[$*]'
