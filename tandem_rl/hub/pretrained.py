@@ -141,14 +141,17 @@ def _flags_of_run(folder: Path) -> dict[str, Any]:
 
 
 def _download(model_id: str, revision: str | None, check_fits: Check) -> Path:
-    import huggingface_hub.constants  # slow to import, and workers never need it
-    import huggingface_hub.errors
+    import huggingface_hub.errors  # slow to import, and workers never need it
 
     try:
-        if not huggingface_hub.constants.HF_HUB_OFFLINE:  # refuse before fetching gigabytes
-            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):  # an adapter
-                config = huggingface_hub.hf_hub_download(model_id, "config.json", revision=revision)
-                check_fits(families.read(read_json(Path(config))))
+        # A description comes first. It gives the commit, and may be refused before the gigabytes.
+        for name in ("config.json", "adapter_config.json"):
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                path = Path(huggingface_hub.hf_hub_download(model_id, name, revision=revision))
+                revision = path.parent.name
+                if name == "config.json":
+                    check_fits(families.read(read_json(path)))
+                break
         files = ["config.json", "model*.safetensors", INDEX, *_COMPANIONS, *ADAPTER_FILES]
         found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
         return Path(found)

@@ -56,7 +56,7 @@ def load(model: Model, tensors: Tensors) -> Weights:
 def _norm(model: Model, x: Array, scale: Array) -> Array:
     y = x.astype(jnp.float32)
     y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + model.arch.norm_eps)
-    return (y * (1 + scale if model.arch.gemma else scale)).astype(x.dtype)
+    return (y * (1 + scale if model.arch.gemma else scale)).astype(model.dtype)
 
 
 def _linear(model: Model, w: Weights, name: str, x: Array) -> Array:
@@ -125,7 +125,8 @@ def _embed(
     model: Model, table: Array, tokens: Array, positions: Array
 ) -> tuple[Array, list[Rotation]]:
     table = model.constrain(table, *model.weight_sharding(EMBEDDING, table.shape).spec)
-    x = table[tokens] * (model.arch.width**0.5 if model.arch.gemma else 1)
+    # The residual stream stays float32, as under PyTorch's autocast. A norm rounds its output.
+    x = table[tokens].astype(jnp.float32) * (model.arch.width**0.5 if model.arch.gemma else 1)
     rotations = []
     for frequencies, scale in model.arch.ropes:
         angles = positions[:, None, None] * jnp.array(frequencies)

@@ -89,12 +89,13 @@ def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> 
     size = _size(model)
     q_width = arch.heads * arch.head_dim
     qkv_width = q_width + 2 * arch.kv_heads * arch.head_dim
-    # For the backward pass a layer keeps its input, attention's inputs and output, and the outputs
-    # of those matmuls that a norm or the gate goes on from. LoRA has two of each such output.
+    # For the backward pass a layer keeps its float32 input, attention's inputs and output, and the
+    # outputs of the matmuls that a norm or the gate goes on from. LoRA has two of each such output.
     outputs = 2 * arch.mlp_width + arch.width * (2 if arch.gemma else 1)
     outputs += qkv_width if arch.qk_norm else 0
-    layer = arch.width + qkv_width + q_width + outputs * (2 if config.lora_rank else 1)
-    kept = size * tokens * (arch.layers * arch.width + layer if recompute else arch.layers * layer)
+    stream = 4 * arch.width
+    layer = stream + size * (qkv_width + q_width + outputs * (2 if config.lora_rank else 1))
+    kept = tokens * (arch.layers * stream + layer if recompute else arch.layers * layer)
     logits = 4 * min(tokens, model.predictions_at_once) * arch.vocabulary
     kept += logits
 
@@ -104,12 +105,12 @@ def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> 
     gradient = size * _parameters(model, config)[0]
     in_head = logits + table_gradient
     layer_weights = size * arch.width * (qkv_width + q_width + 3 * arch.mlp_width)
-    in_mlp = size * tokens * (3 * arch.mlp_width + 3 * arch.width) + layer_weights
+    in_mlp = tokens * 3 * (size * arch.mlp_width + stream) + layer_weights
     in_layer = gradient + max(in_mlp, _attention(model, config, tokens))
     in_embedding = gradient + 2 * table_gradient / model.token_shares
     if model.token_shares > 1:  # the head is gathered, and every device adds to every embedding
         kept += table
-        in_embedding += size * tokens * model.token_shares * arch.width
+        in_embedding += tokens * model.token_shares * stream
     return kept + max(in_head, in_layer, in_embedding)
 
 
@@ -130,7 +131,7 @@ def worker_pass(model: Model, config: Config) -> float:
     arch = model.arch
     tokens = _prefill_tokens(model, config)
     shares = model.mesh.size if model.head_axis else 1
-    in_mlp = _size(model) * tokens * (3 * arch.mlp_width / model.mesh.size + 3 * arch.width)
+    in_mlp = tokens * 3 * (_size(model) * arch.mlp_width / model.mesh.size + 4 * arch.width)
     logits = 16 * bucket(config.decode_slots, model.sizes.slot_unit) * arch.vocabulary
     return max(in_mlp + _attention(model, config, tokens) / 2 / shares, logits)
 

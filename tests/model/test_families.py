@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import synthetic
 from helpers import SHOP, call, lines, make_runner, play, script, ticket
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from tandem_rl.addons.demonstrations import as_sampled
 from tandem_rl.addons.tools import parsing, schemas
@@ -175,8 +175,8 @@ def test_tools_work_in_templates_that_have_no_place_for_them(tmp_path, name):
 
 
 def test_smollm3s_own_template_and_tokenizer_describe_tools_and_their_results():
-    folder = snapshot_download("HuggingFaceTB/SmolLM3-3B", allow_patterns=["*.json", "*.jinja"])
-    tokenizer, folder = transformers.AutoTokenizer.from_pretrained(folder), Path(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
+    folder = Path(hf_hub_download("HuggingFaceTB/SmolLM3-3B", "generation_config.json")).parent
     chat = Chat(chat_files.read(folder, {}), thinking=False)
     tools = [schemas.of_function(user_code.load(SHOP)().buy)]
     said = '<tool_call>\n{"name": "buy", "arguments": {"item": "tea"}}\n</tool_call>'

@@ -88,7 +88,6 @@ def test_a_refusal_gives_the_gb_needed_and_only_flags_that_fit(shape, card, word
 @pytest.mark.parametrize("on_hub", [False, True])
 def test_what_cannot_fit_is_refused_before_any_weights(tmp_path, capsys, monkeypatch, on_hub):
     (config := tmp_path / "config.json").write_text(json.dumps(synthetic.SHAPES["Qwen3-0.6B"]))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, **__: config)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: pytest.fail())
     words = f"--recipe demo --output_dir {tmp_path}/run --memory_gb 12 --listen 127.0.0.1:0"
