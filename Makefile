@@ -17,14 +17,14 @@ lint: $(VENV)/with-dev
 	$(BIN)/mypy
 
 test-slow: $(VENV)/with-dev $(VENV)/with-ray
-	$(BIN)/pytest -n 2 --dist worksteal -q -m slow
+	$(BIN)/pytest -n 3 --dist worksteal -q -m slow
 
 test-peers: $(VENV)/with-dev $(VENV)/with-plots $(VENV)/with-peers
 	$(BIN)/pytest -n 2 --dist worksteal -q -m peers
 
 # JAX's CUDA plug-in complains wherever there is no GPU, so it gets an environment of its own.
 test-compile:
-	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-dev $(VENV)-cuda/with-compile
+	$(MAKE) VENV=$(VENV)-cuda $(VENV)-cuda/with-test $(VENV)-cuda/with-compile
 	$(VENV)-cuda/bin/pytest -n 2 --dist worksteal -q -m compile tests/test_compiled.py
 
 $(BIN)/python:
