@@ -12,6 +12,7 @@ or bad. Only that outcome is rewarded. The agent tidies the first reply before i
 each episode has two branches.
 """
 
+import functools
 import itertools
 import json
 import sys
@@ -49,21 +50,25 @@ def turns(*texts: str) -> list[Any]:
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
 
 
+@functools.cache
+def shared_client() -> OpenAI:
+    """A new client loads its certificates, which takes longer than a small model's episode."""
+    return OpenAI(api_key="unset")
+
+
 class Errand(OpenAIAgent):
     def play(self, row: dict[str, Any], base_url: str, api_key: str) -> float:
-        with OpenAI(base_url=base_url, api_key=api_key) as client:
+        client = shared_client().with_options(base_url=base_url, api_key=api_key)
+        shown = [text for example in EXAMPLES for text in example]
 
-            def ask(*texts: str) -> str:
-                messages = [{"role": "system", "content": RULES}, *turns(*shown, *texts)]
-                answer = client.chat.completions.create(
-                    model="any", messages=messages, max_tokens=1
-                )
-                return (answer.choices[0].message.content or "").strip().lower()
+        def ask(*texts: str) -> str:
+            messages = [{"role": "system", "content": RULES}, *turns(*shown, *texts)]
+            answer = client.chat.completions.create(model="any", messages=messages, max_tokens=1)
+            return (answer.choices[0].message.content or "").strip().lower()
 
-            shown = [text for example in EXAMPLES for text in example]
-            place = ask(row["thing"])
-            is_there = place == row["place"]
-            verdict = ask(row["thing"], f"({place})", row["adjective"] if is_there else "nothing")
+        place = ask(row["thing"])
+        is_there = place == row["place"]
+        verdict = ask(row["thing"], f"({place})", row["adjective"] if is_there else "nothing")
         return float(is_there and verdict == row["verdict"])
 
 
