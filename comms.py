@@ -72,7 +72,7 @@ class Hello(Named):
 
 class Welcome(Named):
     index: int
-    config: dict  # every flag
+    config: dict  # the run's flags
     model: dict  # the checkpoint's config.json
     chat: dict  # its tokenizer and chat template
     dtype: str

@@ -11,9 +11,8 @@ from tandem_rl.flags import FIELDS, in_scope
 
 OPENING = """# Flags
 
-`python docs/flags.py` writes this page. Flags take hyphens or underscores, and `--no-NAME` turns a
-switch off. They override `--recipe`, which is a built-in name or a TOML file of the same names.
-Defaults are in bold.
+`python docs/flags.py` writes this page. `--no-NAME` turns a switch off. Flags override `--recipe`,
+a built-in name or a TOML file. A resumed run's dataset may move, but not change. Defaults are bold.
 """
 
 

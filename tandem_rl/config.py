@@ -129,7 +129,7 @@ class Config:
     dynamic_sampling: int = _flag(
         0, "a group whose rewards tie gets another problem, up to this many times", most=1000
     )
-    overlong_filter: bool = _flag(False, "an episode that hits a limit gets reward 0 and no loss")
+    overlong_filter: bool = _flag(False, "an episode that hits a limit gets at most 0, and no loss")
 
     # Episodes
     temperature: float = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
@@ -172,11 +172,11 @@ class Config:
     # Each process's own
     platform: Literal["auto", "cpu", "gpu", "tpu"] = _flag("auto", "kind of device", LOCAL)
     mesh_fsdp: int | None = _flag(
-        None, "devices to shard over (default: all for a trainer, one for a worker)", LOCAL, least=1
+        None, "devices to shard over (default: a trainer's free ones, or 1)", LOCAL, least=1
     )
     memory_gb: float | None = _flag(
         None,
-        "GB that one device offers this process and its local workers (default: all that it has)",
+        "GB that one device offers this process and its local workers (default: 90% of a GPU)",
         LOCAL,
         least=_TINY,
     )

@@ -205,7 +205,7 @@ class Sampler:
                 if isinstance(news, Sequence):
                     self._sequences.append(news)
                 elif isinstance(news, _Policy):
-                    self._policy = news  # the next round decodes with these, in the same cache
+                    self._policy = news  # the cache's older keys and values stay
                 elif news:
                     asker = news.sequence
                     asker.request = news

@@ -1,6 +1,7 @@
 """The trainer's workers as one thing: it is given weights, and groups come back.
 
 This is what stands between the two halves of examples/one_page.py, its sampling and its learning.
+It leads to dispatch.py (connections), which leads to tickets.py (rows) and ledger.py (rules).
 """
 
 import contextlib

@@ -1,10 +1,10 @@
 """The ledger's tickets as problems: which row each one plays, and what becomes of bad rows.
 
 The fault policy. A ticket that fails is played again. If it fails twice while its worker succeeds
-at other work, its row is bad: the ticket draws another, and the row is skipped for the rest of the
-run. If the other work fails too, the worker is set aside until it passes a test ticket. The run
-ends only if most rows are bad, or if nothing at all succeeds for a long time. ledger.py keeps
-those counts. The trainer and --evaluate both go by this.
+at other work, its row is bad: the ticket draws another, and a row that has never worked is skipped
+from then on. If the other work fails too, the worker is set aside until it passes a test ticket.
+The run ends only if most rows are bad, or if nothing at all succeeds for a long time. ledger.py
+keeps those counts. The trainer and --evaluate both go by this.
 """
 
 import time
