@@ -185,12 +185,12 @@ def test_weights_that_change_in_mid_episode_equal_a_swap_under_a_kept_cache(
 
 
 def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_tokens():
+    """One text's error is mostly its least certain token's, and so is noisy. This takes a mean."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
-    ids = tokenizer.encode("The quick brown fox jumps over the lazy dog. " * 10)
-    episode = make_episode(ids[:70], ids[70:])
     reference = Reference.from_pretrained(SMOL, dtype=torch.float32)
+    _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
 
-    def torch_gradient(autocast):
+    def torch_gradient(ids, autocast):
         reference.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             logits = reference(torch.tensor([ids])).logits[0, 69:-1]
@@ -199,20 +199,30 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
         assert logp.median() > -0.02
         return {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
 
-    def error(gradient):
-        squares = [
-            [np.sum((np.float32(gradient[n]) - g) ** 2), np.sum(g**2)] for n, g in exact.items()
-        ]
-        return np.divide(*np.sum(squares, axis=0)) ** 0.5
+    def our_gradient(ids):
+        episode = make_episode(ids[:70], ids[70:])
+        micro_batch = prefix_tree.micro_batch(model, episode.sequences())
+        return jax.grad(
+            lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0)[: episode.sampled].sum()
+        )(weights)
 
-    exact, autocast = torch_gradient(False), torch_gradient(True)
-    _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
-    micro_batch = prefix_tree.micro_batch(model, episode.sequences())
-    ours = jax.grad(
-        lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0)[: episode.sampled].sum()
-    )(weights)
-    print(f"ours {error(ours):.3f}, autocast {error(autocast):.3f}")
-    assert error(ours) < 1.5 * error(autocast)
+    def error(gradient, exact):
+        wrong = sum(np.sum((np.float32(gradient[n]) - g) ** 2) for n, g in exact.items())
+        return (wrong / sum(np.sum(g**2) for g in exact.values())) ** 0.5
+
+    errors = []
+    for text in (
+        "The quick brown fox jumps over the lazy dog. ",
+        "What is 27 + 40? It is 67. ",
+        "def add(a, b): return a + b\n",
+        "Tea costs three dollars at the small shop today. ",
+    ):
+        ids = tokenizer.encode(text * 10)[:101]
+        exact = torch_gradient(ids, False)
+        errors.append([error(our_gradient(ids), exact), error(torch_gradient(ids, True), exact)])
+    print("ours and autocast's:", np.round(errors, 3).tolist())
+    our_error, autocasts = np.mean(errors, axis=0)
+    assert our_error < 1.5 * autocasts
 
 
 def test_smollm2_matches():
