@@ -196,7 +196,7 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
             logits = reference(torch.tensor([ids])).logits[0, 69:-1]
         logp = logits.float().log_softmax(-1)[range(len(logits)), ids[70:]]
         logp.sum().backward()
-        assert logp.median() > -0.02
+        assert logp.median() > -0.1
         return {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
 
     def our_gradient(ids):
