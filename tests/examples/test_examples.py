@@ -95,6 +95,7 @@ def test_the_ray_launcher_restarts_a_worker_and_follows_a_trainer_that_moves(
     env = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_worker_niceness": "0",  # or the other tests would starve its processes
         "PYTHONPATH": str(ROOT),
     }
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -196,7 +196,7 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
             logits = reference(torch.tensor([ids])).logits[0, 69:-1]
         logp = logits.float().log_softmax(-1)[range(len(logits)), ids[70:]]
         logp.sum().backward()
-        assert logp.median() > -0.1
+        assert logp.median() > -0.05
         return {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
 
     def our_gradient(ids):
@@ -220,7 +220,7 @@ def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_to
         ids = tokenizer.encode(text * 10)[:101]
         exact = torch_gradient(ids, False)
         errors.append([error(our_gradient(ids), exact), error(torch_gradient(ids, True), exact)])
-    print("ours and autocast's:", np.round(errors, 3).tolist())
+    print("ours and autocast's:", np.round(errors, 3))
     our_error, autocasts = np.mean(errors, axis=0)
     assert our_error < 1.5 * autocasts
 
