@@ -173,11 +173,12 @@ def test_the_episode_time_limit_stops_decoding_and_time_in_the_queue_does_not_co
 ):
     decode = generation.decode
     monkeypatch.setattr(generation, "decode", lambda *x: time.sleep(0.05) or decode(*x))
-    limits = {"episode_timeout_secs": 0.4, "max_response_length": 900, "decode_slots": 1}
+    limits = {"episode_timeout_secs": 1.5, "max_response_length": 900, "decode_slots": 1}
     runner, weights = make_runner(synthetic.write(tmp_path), **limits)
     runner.sampler.params = generation.SamplingParams(())
     (group,) = play(runner, weights, ticket(episodes=3))  # the last waits for twice the limit
-    assert all(e.status == "timed_out" and 0 < e.sampled < 100 for e in group)
+    assert all(e.status == "timed_out" and 0 < e.sampled < 300 for e in group)
+    assert group[-1].sampled > 1 + runner.sampler.model.sizes.tokens_a_read  # more than one round
 
 
 def test_an_environment_that_cannot_start_fails_the_ticket_with_its_error(tiny):

@@ -122,15 +122,16 @@ def test_logprobs_and_gradients_match_the_textbook(tmp_path, path):
 def test_in_bfloat16_the_gradient_of_near_certain_tokens_is_near_float32s(tmp_path):
     folder = synthetic.write(tmp_path)
     episode = make_episode([7], [7] * 40)  # with tied embeddings, a token predicts itself
-    gradients = []
-    for dtype in ("float32", "bfloat16"):
-        _, model, weights = load(folder, "tokens", dtype=dtype)
-        table = jnp.asarray(weights[families.EMBEDDING], "bfloat16")
-        weights[families.EMBEDDING] = table.at[7].set(0).at[7, 0].set(4.5).astype(dtype)
-        micro_batch = prefix_tree.micro_batch(model, episode.sequences())
-        total = lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0)[:40].sum()  # noqa: B023, E731
-        logp, gradient = jax.value_and_grad(total)(weights)
-        gradients.append(np.concatenate([np.float32(g).ravel() for g in gradient.values()]))
+    _, model, weights = load(folder, "tokens", dtype="bfloat16")
+    weights[families.EMBEDDING] = weights[families.EMBEDDING].at[7].set(0).at[7, 0].set(4.5)
+    micro_batch = prefix_tree.micro_batch(model, episode.sequences())
+
+    def flat_gradient(logprobs, weights):
+        logp, gradient = jax.value_and_grad(lambda w: logprobs(w)[:40].sum())(weights)
         assert -40e-3 < logp < 0
-    exact, rounded = gradients
+        return np.concatenate([np.float32(g).ravel() for g in gradient.values()])
+
+    rounded = flat_gradient(lambda w: decoder.token_logprobs(model, w, micro_batch, 1.0), weights)
+    textbook = jax.jit(lambda w: slow_logprobs(model.arch, w, episode, xp=jnp))
+    exact = flat_gradient(textbook, {name: np.float32(w) for name, w in weights.items()})
     assert np.linalg.norm(rounded - exact) < 0.15 * np.linalg.norm(exact)
