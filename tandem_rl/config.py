@@ -176,7 +176,7 @@ class Config:
     )
     memory_gb: float | None = _flag(
         None,
-        "GB that one device offers this process and its local workers (default: 90% of a GPU)",
+        "GB that one device offers this process and its local workers (default: 0.9 of a GPU)",
         LOCAL,
         least=_TINY,
     )
