@@ -58,7 +58,7 @@ _OTHER_LETTER = re.compile(
     r"([A-Z])(?![\w']| [a-z])"
 )
 # In Markdown, #### begins a heading: a line with a word in it, and then more text.
-_HEADING = re.compile(r"(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}[^\n]*+\n\s*+\S")
+_HEADING = re.compile(r"(?=[^\n]*+\n\s*+\S)(\d+[.):] +|(?!\W*\d)[^\n]*?)(?<![\\\w])[^\W\d]{3}")
 # A box just before the last one, as in "x = \boxed{1} or x = \boxed{3}".
 _BOX_BESIDE = re.compile(
     r"\\boxed ?\{([^{}]*)\}[\s$]*+(?:,? ?(?:or|and)|,)[\s$]*+(?:[a-z] ?= ?)?\Z"
