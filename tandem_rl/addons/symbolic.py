@@ -7,7 +7,7 @@ from typing import Any
 
 from tandem_rl.addons.user_code.pool import Pool
 from tandem_rl.console import UserError
-from tandem_rl.rewards.numeric import Answer, gold_text, is_plain
+from tandem_rl.rewards.numeric import Answer, gold_text
 
 NEEDS_EXTRA = "needs math-verify: install Tandem's math extra"
 # Prose; a spreadsheet's (5), 5-, #DIV/0! and n/a; and numbers as other countries write them.
@@ -23,10 +23,8 @@ def _is_installed() -> bool:
 
 
 def why_ungradable(gold: Any) -> str:
-    """Empty if the built-in check can grade it. This is quick, since it parses no formula."""
-    if is_plain(gold):
-        return ""
-    if gold is None or not (text := gold_text(gold)):
+    """Of a gold that is not plain; empty if it can be graded. It is quick, and parses nothing."""
+    if not (text := gold_text(gold)):
         return "is empty"
     bare = re.sub(r"\\(?:text\w*|mathrm|mbox|begin|end|operatorname) ?\{[^{}]*\}", "", text)
     is_scalar = not isinstance(gold, dict | list) or (isinstance(gold, list) and len(gold) == 1)
@@ -59,9 +57,8 @@ def same_formula(completions: list[str], answer: list[Any]) -> list[float]:
     """A reward function. math-verify's time limits need a main thread, so it runs in a helper."""
     from math_verify import parse, verify
 
-    def same(reply: str, gold: Any) -> bool:
-        if not (expected := parse(rf"\boxed{{{gold_text(gold).replace('$', '')}}}")):
-            raise UserError(f"math-verify cannot read the answer {gold!r:.200}")
-        return verify(expected, parse(reply) or parse(rf"\boxed{{{reply}}}"))
-
-    return [float(same(*pair)) for pair in zip(completions, answer, strict=True)]
+    (reply,) = completions
+    (gold,) = answer
+    if not (expected := parse(rf"\boxed{{{gold_text(gold).replace('$', '')}}}")):
+        raise UserError(f"math-verify cannot read the answer {gold!r:.200}")
+    return [float(verify(expected, parse(reply) or parse(rf"\boxed{{{reply}}}")))]

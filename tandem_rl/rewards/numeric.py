@@ -20,7 +20,7 @@ _FRACTION = re.compile(
     r"(?:(?<![\d.,])(\d{1,9}) ?)?\\[dt]?frac"
     r" ?(?:\{ ?(-?\d{1,99}) ?\}|(\d)) ?(?:\{ ?(\d{1,99}) ?\}|(\d))"
 )
-# What may stand beside a number, and the words that would change what it means.
+# What may stand beside a number, and the words and variables that would change what it means.
 _UNIT = r"[kcm]?[mgl]|[shL]|°[CF]?|ft|in|mi|lbs?|oz|mph|min|hrs?|st|nd|rd|th"
 _HARMLESS = re.compile(
     rf"(?:(?<=\0)(?!.\b)|(?<= ))(?:{_UNIT})(?:[²³]|/\w+)?(?!\w)"
@@ -29,7 +29,7 @@ _HARMLESS = re.compile(
 )
 _MEANINGFUL = re.compile(
     r"\b(?:log|ln|sin|cos|tan|sqrt|root|pi|exp|mod|minus|negative|half|squared|cubed|than|not|least|"
-    r"most|or|(?:dozen|hundred|thousand|[mb]illion|trillion)s?)\b|[百千万亿负倍]|分之"
+    r"most|or|[xyz]{2,3}|abc?|(?:dozen|hundred|thousand|[mb]illion|trillion)s?)\b|[百千万亿负倍]|分之"
     r"|\b(?:over|times|plus|out of|divided by|wait,?) \d",
     re.IGNORECASE,
 )
@@ -37,6 +37,7 @@ _MEANINGFUL = re.compile(
 _HEDGE = re.compile(
     r"[<>≤≥≠±]|[!/]=|\\(?:[lg]eq?(?:slant)?|[lg]t|neq?|not|pm|mp|lor|vee)(?![a-z])|\b(?i:or|not)\b"
     r"|\b([a-z]) ?= ?-?[\d.]++[\s\\]++\1 ?="
+    r"|\A\d++ (?!\d{3}\b)\d++\Z"
     r"|=[^=]*?(?:[,;](?!\d{3})|\band\b|\\quad)[^=]*="
 )
 # In prose, a number between these is part of a formula.
@@ -48,8 +49,10 @@ _AFTER_IN_FORMULA = re.compile(r" ?(?:\\sqrt|\\pi|[π√^])")
 _LETTER = re.compile(
     r"(?<![\w'\\°])(?!A (?!or\b|and\b|is\b)[a-z]|I[ '](?!or\b|is\b)[a-z])([A-Z])(?![\w'])"
 )
+_ANSWER_IS = r"(?i:\banswer(?: is\b|[\s*]*+:))"
+# What introduces an option's letter, when one follows at once.
 _BEFORE_LETTER = re.compile(
-    r"(?:(?i:\banswer(?: is\b|[\s*]*+:))|\A\s*+Option\b|答案[是为：:])"
+    rf"(?:{_ANSWER_IS}|\A\s*+Option\b|答案[是为：:])"
     r"[\s*:$(\[]*+(?=[A-Z](?![A-Za-z'])(?<!I)|[A-Za-z][\s).*$]*+\Z)"
 )
 # After an option's letter: a second option, as opposed to a capital in the first one's text.
@@ -132,7 +135,7 @@ def is_plain(gold: Any) -> bool:
 
 def compare(answer: Answer, gold: Any) -> bool | None:
     """None: it takes algebra to tell."""
-    if "".join(answer.text.split()) == "".join(gold_text(gold).split()):
+    if _without_spaces(answer.text) == _without_spaces(gold_text(gold)):
         return True
     if letter := _gold_letter(gold):
         return _letters(answer.text) == {letter}
@@ -152,6 +155,11 @@ def compare(answer: Answer, gold: Any) -> bool | None:
         return found == expected
     has_words = re.search(r"(?<![\\A-Za-z])[A-Za-z]", text.rpartition("=")[2])
     return False if has_words or not text else None
+
+
+def _without_spaces(text: str) -> str:
+    """But for those that part two numbers: 1 1/2 is not 11/2, though 1 000 is 1000."""
+    return re.sub(r"(?<!\d) | (?!\d)| (?=\d{3}\b)", "", " ".join(text.split()))
 
 
 def gold_number(gold: Any) -> Fraction | int | None:
@@ -176,7 +184,7 @@ def _letters(text: str) -> set[str]:
         return {text[0].upper()}
     if before or re.match(r"[A-Z][*$]*[).:\n]", text):  # its text, or a reason, may follow
         return {text[0], *_OTHER_LETTER.findall(text)}
-    text = re.split(r"(?i)\banswer(?: is\b|[\s*]*+:)", text)[-1]
+    text = re.split(_ANSWER_IS, text)[-1]  # as in "Answer: I think B"
     return set() if re.search(r"(?:\bnot|n't) \(?[A-Z]\b", text) else set(_LETTER.findall(text))
 
 
@@ -209,6 +217,7 @@ def _plain(text: str) -> str:
     )
     text = re.sub(r"\^ ?\{?\\circ\}?|\\(?:[ ,;!]|(?=[$%]))|\\[()\[\]]", " ", text)
     text = re.sub(r"(?<=[A-Za-z])\^(?:[23]|\{[23]\})", "", text)  # the 2 of m^2 is not an answer
+    text = re.sub(r"(?<=\d) (\d{1,9})/(\d{1,9})(?!\.?\d|/)", r" \\frac{\1}{\2}", text)  # 1 1/2
     return _FRACTION.sub(fraction, re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text))
 
 

@@ -38,7 +38,13 @@ from tandem_rl.rewards import numeric_answer
         (r"\boxed{34}", r"\frac34", 0),
         (r"\boxed{\frac{3}{4}}", r"\frac34", 1),
         (r"\boxed{5x}", 5, 0),
+        (r"\boxed{5 xy}", 5, 0),
         (r"\boxed{5!}", 5, 0),
+        (r"\boxed{1 1/2}", "11/2", 0),
+        (r"\boxed{1 1/2}", 1.5, 1),
+        ("She has 2 3/4.", "11/4", 1),
+        (r"\boxed{4 2}", 42, 0),
+        (r"\boxed{1 000}", 1000, 1),
         (r"\boxed{-\frac{2}{7}}", r"- \frac{2}{7}", 1),
         (r"\boxed{-\dfrac27}", "-(2/7)", 1),
         (r"\boxed{24 \text{ cm}^2}", 24, 1),
@@ -147,8 +153,9 @@ def test_a_marker_does_not_change_the_grade(tiny, gold):
 
 def test_a_formula_may_equal_a_plain_gold_but_a_hedge_does_not(tiny):
     replies = [r"\boxed{2^{10}}", r"#### 32 \times 32", r"\boxed{2^{11}}", r"\boxed{x != 1024}"]
+    replies.append(r"\boxed{1020 4}")  # which math-verify would add up
     group = scripted(tiny, *([x] for x in replies), problem={"answer": 1024})
-    assert [e.reward for e in group] == [1, 1, 0, 0]
+    assert [e.reward for e in group] == [1, 1, 0, 0, 0]
 
 
 def test_the_math_task_gives_symbolic_golds_to_math_verify(tiny):
