@@ -55,7 +55,6 @@ class ToolTask(Task):
         self.names = [name for name in methods if not name.startswith("_") and name not in others]
 
     def reset(self, row: dict[str, Any]) -> Messages:
-        self._tandem.environment = self.env
         *messages, last = super().reset(row)
         observation = resolved(self.env.reset(**row))
         messages.append(last | {"content": last["content"] + (observation or "")})

@@ -16,6 +16,7 @@ from tandem_rl.hub.chat import Messages
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}
+_UNIONS = typing.Union, types.UnionType
 
 
 def of_function(function: Callable) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def _type(hint: Any) -> dict[str, Any]:
         return _type(typing.Literal[tuple(member.value for member in list[Any](hint))])
     if origin is typing.Literal:
         return _type(type(arguments[0])) | {"enum": list(arguments)}
-    if origin in (typing.Union, types.UnionType):
+    if origin in _UNIONS:
         options = [_type(option) for option in arguments if option is not type(None)]
         either = options[0] if len(options) == 1 else {"type": [o.get("type") for o in options]}
         return either | ({"nullable": True} if type(None) in arguments else {})
@@ -76,8 +77,8 @@ def instructions(schemas: Sequence[dict[str, Any]], must_call: bool = False) -> 
     for tool in (schema["function"] for schema in schemas):
         lines += ["", f"{tool['name']}: {tool.get('description') or ''}"]
         parameters = tool.get("parameters") or {}
-        for name, about in parameters.get("properties", {}).items():
-            optional = "" if name in parameters.get("required", ()) else ", optional"
+        for name, about in (parameters.get("properties") or {}).items():
+            optional = "" if name in (parameters.get("required") or ()) else ", optional"
             about = about if isinstance(about, dict) else {}  # true is a schema too
             kind = " | ".join(map(str, about.get("enum") or _kinds(about, parameters) or ["any"]))
             lines.append(f"  {name} ({kind}{optional}): {about.get('description', '')}")
@@ -170,11 +171,24 @@ def typed(arguments: dict[str, Any], function: Callable) -> dict[str, Any]:
     result = {}
     for name, given in arguments.items():
         hint = hints.get(name, str)
-        result[name] = value = _converted(name, given, _kinds(_type(hint), {}))
-        for option in (hint, *typing.get_args(hint)):
-            if isinstance(option, enum.EnumType) and value is not None:
-                result[name] = [*map(option, value)] if isinstance(value, list) else option(value)
+        result[name] = _with_enums(_converted(name, given, _kinds(_type(hint), {})), hint)
     return result
+
+
+def _with_enums(value: Any, hint: Any) -> Any:
+    inner = [each for each in typing.get_args(hint) if each is not type(None)]
+    if value is not None and isinstance(hint, enum.EnumType):
+        return hint(value)
+    if typing.get_origin(hint) in _UNIONS:
+        for option in inner[:-1]:
+            with contextlib.suppress(ValueError):
+                return _with_enums(value, option)
+        return _with_enums(value, inner[-1])
+    if inner and isinstance(value, list):
+        return [_with_enums(item, inner[0]) for item in value]
+    if inner and isinstance(value, dict):
+        return {key: _with_enums(item, inner[-1]) for key, item in value.items()}
+    return value
 
 
 def fitted(call: Call, schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -184,6 +198,6 @@ def fitted(call: Call, schemas: Sequence[dict[str, Any]]) -> dict[str, Any]:
     arguments = dict(call.arguments)
     for name, value in call.arguments.items():
         with contextlib.suppress(ValueError):
-            kinds = _kinds(root.get("properties", {}).get(name), root)
+            kinds = _kinds((root.get("properties") or {}).get(name), root)
             arguments[name] = _converted(name, value, kinds)
     return arguments
