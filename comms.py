@@ -218,10 +218,11 @@ def _decode(read: Callable[[int], np.ndarray], limits: tuple[int, int], checked:
     def part(*sizes: int) -> list[np.ndarray]:
         nonlocal crc
         pieces = [read(size) for size in sizes]
-        for piece in pieces if checked else ():
-            crc = crc32(piece.data, crc)
-        if checked and read(4).tobytes() != crc.to_bytes(4):
-            raise ConnectionError("a frame was damaged on its way")
+        if checked:
+            for piece in pieces:
+                crc = crc32(piece.data, crc)
+            if read(4).tobytes() != crc.to_bytes(4):
+                raise ConnectionError("a frame was damaged on its way")
         return pieces
 
     magic, version, size = _PREFIX.unpack(part(_PREFIX.size)[0].data)
@@ -390,7 +391,7 @@ class Link:
 
     def finish(self, *last_words: Any) -> None:
         self.last_words = list(last_words)
-        self.outbox.put([None])  # wakes the writer
+        self.outbox.put([None])  # wakes the writer, which then finds `last_words`
 
     def refuse(self, reason: str) -> None:
         if not self.writer:
@@ -479,7 +480,9 @@ class Client:
         tickets = []
         try:
             while (message := self._link.read()).header["kind"] != "done":
-                match named(message) if message.header["kind"] in _KINDS else None:
+                if message.header["kind"] not in _KINDS:  # the trainer may be newer
+                    continue
+                match named(message):
                     case Tensor(name) as tensor:
                         old = tensors[name].result() if name in tensors else None
                         tensors[name] = cores.submit(patched, old, tensor)

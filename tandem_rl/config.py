@@ -200,10 +200,6 @@ class Config:
     top_k: int = _flag(0, "sample among the k likeliest tokens, for --evaluate", OFFLINE)
 
     @property
-    def has_user_code(self) -> bool:
-        return self.task not in HARMLESS_TASKS or bool(self.reward)
-
-    @property
     def reward_names(self) -> list[str]:
         """As they are logged. A task's own reward is "task"."""
         names: list[str] = []

@@ -160,7 +160,9 @@ def rebuilt(values: dict[str, Any], vocabulary: int) -> Episode:
 
 
 def to_wire(episodes: list[Episode]) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    """Raises TypeError or ValueError if one holds what is not JSON, as a task's message may."""
     facts = [_facts(episode) | {"length": len(episode.tokens)} for episode in episodes]
+    json.dumps(facts, allow_nan=False)
     joined = {n: np.concatenate([getattr(e, n) for e in episodes or [Episode()]]) for n in _ARRAYS}
     return facts, joined
 

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
-from tandem_rl.config import Config
+from tandem_rl.config import HARMLESS_TASKS, Config
 from tandem_rl.optional import addon
 
 
@@ -19,7 +19,7 @@ def digest(*paths: Path) -> str:
 
 
 def of_user_code(config: Config) -> Fingerprints:
-    if config.has_user_code:
+    if config.reward or config.task not in HARMLESS_TASKS:
         return addon("user_code").fingerprints(config)
     return Fingerprints([], [])
 

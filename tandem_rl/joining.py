@@ -43,7 +43,8 @@ class Connection:
         code = fingerprints.of_user_code(own)  # taken now, since the files may change later
         about = {"host": socket.gethostname(), "imports": code.imports, "local": is_local()}
         about |= {"source": fingerprints.of_tandem(), "says_ready": True}
-        self._hello = vars(comms.Hello(2 * own.decode_slots, code.code, own.worker_index, about))
+        capacity = 2 * own.decode_slots  # so that a freed slot always has an episode waiting
+        self._hello = vars(comms.Hello(capacity, code.code, own.worker_index, about))
         self._own = own
         self._client: comms.Client | None = None
         self.stopping = threading.Event()

@@ -1,6 +1,7 @@
 """TensorBoard and curves.png, if the `plots` extra is installed. Neither can stop a run."""
 
 import contextlib
+import itertools
 import json
 import os
 import time
@@ -86,8 +87,9 @@ class Charts:
         series: dict[str, list] = defaultdict(list)
         with (self._run / "metrics.jsonl").open() as log:
             for line in map(json.loads, log):
-                for name in (name for names in _PANELS.values() for name in names):
-                    series[name] += [] if line.get(name) is None else [(line["step"], line[name])]
+                for name in itertools.chain(*_PANELS.values()):
+                    if line.get(name) is not None:
+                        series[name].append((line["step"], line[name]))
         figure = Figure(figsize=(12, 6), layout="constrained")
         for axes, (title, names) in zip(figure.subplots(2, 3).flat, _PANELS.items(), strict=True):
             for name in filter(series.get, names):

@@ -54,14 +54,7 @@ def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
             if messages[-1].get("tool_calls"):  # which that leaves out
                 chat.as_written(messages[-1])
             usable.append(number)
-        except (
-            UserError,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            jinja2.TemplateError,
-        ) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
             first = first or (
                 f"row {number} needs messages in which the assistant replies, and any tools and "
                 f"calls in OpenAI's form ({one_line(repr(error)):.200})"

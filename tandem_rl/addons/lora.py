@@ -1,15 +1,16 @@
 """LoRA adapters (Hu et al. 2021): every projection W acts as W + scale * B @ A."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from tandem_rl.console import UserError
-from tandem_rl.hub.pretrained import ADAPTER_FILES, Pretrained
+from tandem_rl.hub.pretrained import ADAPTER_FILES, MARK, Pretrained
 from tandem_rl.hub.tensor_files import TensorFiles, Tensors, read_json, write_tensors
-from tandem_rl.model.families import PROJECTIONS, Architecture
+from tandem_rl.model.families import PROJECTIONS, Architecture, Shapes
+from tandem_rl.run import files
+from tandem_rl.run.folder import RunFolder
 
 WEIGHTS, CONFIG = ADAPTER_FILES
 # PEFT's options that change what the stored matrices mean.
@@ -23,8 +24,8 @@ def _pair(name: str) -> tuple[str, str]:
     return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight"
 
 
-def shapes(arch: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
-    adapters: dict[str, tuple[int, ...]] = {}
+def shapes(arch: Architecture, rank: int) -> Shapes:
+    adapters: Shapes = {}
     for name, shape in arch.shapes().items():
         if name.endswith("_proj.weight"):
             a, b = _pair(name)
@@ -33,7 +34,7 @@ def shapes(arch: Architecture, rank: int) -> dict[str, tuple[int, ...]]:
     return adapters
 
 
-def initial(arch: Architecture, rank: int, seed: int) -> Iterator[tuple[str, np.ndarray]]:
+def initial(arch: Architecture, rank: int, seed: int) -> Tensors:
     """B is zero, so training starts from the base model."""
     rng = np.random.default_rng(seed)
     for name, shape in shapes(arch, rank).items():
@@ -43,9 +44,7 @@ def initial(arch: Architecture, rank: int, seed: int) -> Iterator[tuple[str, np.
             yield name, np.zeros(shape)
 
 
-def merged(
-    base: Tensors, adapters: dict[str, np.ndarray], scale: float
-) -> Iterator[tuple[str, np.ndarray]]:
+def merged(base: Tensors, adapters: dict[str, np.ndarray], scale: float) -> Tensors:
     for name, tensor in base:
         a, b = _pair(name)
         if a in adapters:
@@ -77,8 +76,18 @@ def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float
     return {name: tensor.astype(np.float32) for name, tensor in adapters}, scale
 
 
-def export(folder: Path, adapters: dict[str, np.ndarray], base: Pretrained, scale: float) -> None:
-    """Writes the adapters as PEFT stores them, under the names that the base model has there."""
+def export(
+    run: RunFolder, adapters: dict[str, np.ndarray], base: Pretrained, scale: float
+) -> Tensors:
+    """Writes a run's adapter/, and returns the merged weights for its model/."""
+    with files.atomically(run.export_folder("adapter"), [*ADAPTER_FILES, MARK]) as draft:
+        write(draft, adapters, base, scale)
+        files.write_json(draft / MARK, run.record)
+    return merged(base.tensors(), adapters, scale)
+
+
+def write(folder: Path, adapters: dict[str, np.ndarray], base: Pretrained, scale: float) -> None:
+    """As PEFT stores them, under the names that the base model has there."""
     multimodal = base.is_multimodal
     stem = "model.language_model" if multimodal else "model"
     rank = next(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)

@@ -1,7 +1,6 @@
 """Folders of safetensors files, read and written a tensor at a time, and the JSON beside them."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from safetensors.numpy import save_file
 from zlib_ng.zlib_ng import crc32
 
 from tandem_rl.console import UserError
-from tandem_rl.model.families import Tensors, text_name
+from tandem_rl.model.families import Shapes, Tensors, text_name
 
 SHARD_BYTES = 2**31  # about the most that writing holds in host memory
 INDEX = "model.safetensors.index.json"
@@ -79,9 +78,7 @@ class TensorFiles:
             raise UserError(f"{name} in {path} is {tensor.shape}, but config.json implies {shape}")
         return tensor
 
-    def each(
-        self, shapes: dict[str, tuple[int, ...]], prefix: str = ""
-    ) -> Iterator[tuple[str, np.ndarray]]:
+    def each(self, shapes: Shapes, prefix: str = "") -> Tensors:
         return ((name, self.get(prefix + name, shape)) for name, shape in shapes.items())
 
 

@@ -146,7 +146,9 @@ def memory(config: Config, mesh: Mesh) -> float:
 def container_limits(root: Path = Path("/")) -> Iterator[int]:
     """The memory limits of this process's control group and of those above it, in v1 or v2."""
     listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
+    if not listing.exists():
+        return
+    for line in listing.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         name = "memory.limit_in_bytes" if controller else "memory.max"
         path = Path(group.lstrip("/"))

@@ -21,6 +21,7 @@ PROJECTIONS = (*_QKV, "o_proj", *_MLP)
 
 
 Tensors = Iterable[tuple[str, np.ndarray]]  # under their Hugging Face names
+Shapes = dict[str, tuple[int, ...]]  # likewise
 Settings = dict[str, Any]  # a config.json
 
 
@@ -97,7 +98,7 @@ class Architecture:
                 f"{self.vocabulary} rows (vocab_size). Resize it with resize_token_embeddings"
             )
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> Shapes:
         """Every tensor, under its Hugging Face name. Matrices are [out, in]."""
         q = self.heads * self.head_dim
         kv = self.kv_heads * self.head_dim
@@ -110,7 +111,7 @@ class Architecture:
             "mlp.up_proj": (self.mlp_width, self.width),
             "mlp.down_proj": (self.width, self.mlp_width),
         }
-        layer: dict[str, tuple[int, ...]] = {f"{n}.weight": shape for n, shape in matrices.items()}
+        layer: Shapes = {f"{n}.weight": shape for n, shape in matrices.items()}
         layer |= {
             f"{n}.bias": shape[:1] for n, shape in matrices.items() if n.endswith(self.biased)
         }
@@ -148,10 +149,11 @@ def read(config: Settings) -> Architecture:
             f"of one of the types {', '.join(FAMILIES)}"
         )
     c = family.defaults | config
-    key, gate = (
-        ("hidden_activation", "gelu_pytorch_tanh") if family.gemma else ("hidden_act", "silu")
-    )
-    _refuse_unless(c, **{key: (gate,)}, use_bidirectional_attention=(False,))
+    if family.gemma:
+        _refuse_unless(c, hidden_activation=("gelu_pytorch_tanh",))
+    else:
+        _refuse_unless(c, hidden_act=("silu",))
+    _refuse_unless(c, use_bidirectional_attention=(False,))
     _refuse_unless(c, quantization_config=(), attn_logit_softcapping=())
     if others := set(c.get("layer_types") or ()) - {"full_attention", "sliding_attention"}:
         raise UserError(f"the model's layer_types {sorted(others)} are not supported")
@@ -166,6 +168,7 @@ def read(config: Settings) -> Architecture:
 
 
 def _refuse_unless(settings: Settings, **supported: tuple) -> None:
+    """Each setting must be absent, or have one of its supported values."""
     for name, values in supported.items():
         if (value := settings.get(name)) is not None and value not in values:
             raise UserError(f"the model's {name} = {value!r} is not supported; use one without it")
@@ -182,7 +185,9 @@ def _architecture(family: Family, c: Settings) -> Architecture:
     rope_if = functools.cache(lambda sliding: _rope(c, sliding, head_dim))
     ropes = [rope_if(bool(slides[i])) if family.rotates(c, i) else still for i in layers]
     distinct = tuple(dict.fromkeys(ropes))
-    biased = (*_QKV, "o_proj") if c.get("attention_bias") else ()
+    window = c.get("sliding_window") or 0
+    biased: tuple[str, ...] = (*_QKV, "o_proj") if c.get("attention_bias") else ()
+    biased += _MLP if c.get("mlp_bias") else ()
     return Architecture(
         vocabulary=c["vocab_size"],
         width=width,
@@ -194,9 +199,9 @@ def _architecture(family: Family, c: Settings) -> Architecture:
         norm_eps=c.get("rms_norm_eps", 1e-6),
         ropes=distinct,
         rope_of=tuple(map(distinct.index, ropes)),
-        windows=tuple(c.get("sliding_window") or 0 if sliding else 0 for sliding in slides),
+        windows=tuple(window if sliding else 0 for sliding in slides),
         tied=c.get("tie_word_embeddings", False),
-        biased=family.biased or biased + (_MLP if c.get("mlp_bias") else ()),
+        biased=family.biased or biased,
         qk_norm=family.qk_norm,
         gemma=family.gemma,
         query_scale=(head_dim / c.get("query_pre_attn_scalar", head_dim)) ** 0.5,

@@ -17,7 +17,7 @@ from jax.sharding import AbstractMesh, Mesh
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
 from tandem_rl.model import devices
-from tandem_rl.model.families import Architecture
+from tandem_rl.model.families import Architecture, Shapes
 from tandem_rl.model.placement import AXIS, Model, Sizes, bucket
 from tandem_rl.model.prefix_tree import PATH_COPIES
 from tandem_rl.optional import MissingAddonError, addon
@@ -31,7 +31,7 @@ _LIMITS = "max_prompt_length", "max_response_length"
 # What things take
 
 
-def _numbers(model: Model, shapes: dict[str, tuple[int, ...]]) -> int:
+def _numbers(model: Model, shapes: Shapes) -> int:
     return sum(math.prod(model.weight_sharding(n, x).shard_shape(x)) for n, x in shapes.items())
 
 
@@ -44,6 +44,7 @@ def _parameters(model: Model, config: Config) -> tuple[int, int]:
 
 
 def _size(model: Model) -> int:
+    """Of one number in the forward pass."""
     return np.dtype(model.dtype).itemsize
 
 
@@ -76,11 +77,14 @@ def _attention(model: Model, config: Config, tokens: int) -> float:
 
 def trainer_state(model: Model, config: Config) -> float:
     trained, frozen = _parameters(model, config)
-    # The policy is a copy if it is rounded. On a CPU the version before it is kept for deltas.
-    copies = [model.dtype != "float32", model.on_cpu, config.groups_per_update < config.batch_size]
+    copies = [
+        model.dtype != "float32",  # the policy, which is then rounded from the master weights
+        model.on_cpu,  # the version before it, for deltas, which is in the same memory
+        config.groups_per_update < config.batch_size,  # the step's first policy
+    ].count(True)
     reference = frozen or (trained if config.beta else 0)
     # The master weights, the summed gradient and the optimizer's moments are float32.
-    return 4 * (2 + MOMENTS) * trained + _size(model) * (sum(copies) * trained + reference)
+    return 4 * (2 + MOMENTS) * trained + _size(model) * (copies * trained + reference)
 
 
 def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> float:

@@ -53,8 +53,32 @@ class Sizes(NamedTuple):
 
 
 # A CPU pays for every padded token. An accelerator pays for every call and every compilation.
-CPU = Sizes(64, 128, 1024, 2048, 2**30, 2**23, 2**26, 8, 64, 1024, 8)
-ACCELERATOR = Sizes(512, 512, 2048, 2**30, 2**30, 2**27, 2**29, 32, 1024, 8192, 16)
+CPU = Sizes(
+    block=64,
+    unit=128,
+    micro_batch_tokens=1024,
+    longest_kept=2048,
+    longest_micro_batch=2**30,
+    scores=2**23,
+    logits=2**26,
+    slot_unit=8,
+    length_unit=64,
+    copied_rows=1024,
+    tokens_a_read=8,
+)
+ACCELERATOR = Sizes(
+    block=512,
+    unit=512,
+    micro_batch_tokens=2048,
+    longest_kept=2**30,
+    longest_micro_batch=2**30,
+    scores=2**27,
+    logits=2**29,
+    slot_unit=32,
+    length_unit=1024,
+    copied_rows=8192,
+    tokens_a_read=16,
+)
 
 
 @dataclass(frozen=True)
@@ -166,19 +190,25 @@ class Model:
 
     def weight_sharding(self, name: str, shape: tuple[int, ...]) -> NamedSharding:
         """Matrices are [out, in]. Gradients and AdamW's moments are split as their weights are."""
-        if self.mesh.size == 1 or (self.split == "heads" and "attn" in name and not self.head_axis):
-            wanted = []
-        elif self.split == "tokens":
-            wanted = [0, 1]
-        elif "o_proj" in name or "down_proj" in name:  # these add up the devices' parts
-            wanted = [] if "lora_B" in name else [1]
-        else:
-            wanted = [0] if name in (EMBEDDING, HEAD) or "_proj" in name else []
-            wanted = [] if "lora_A" in name else wanted
-        for axis in wanted:
+        for axis in self._axes_to_split(name):
             if axis < len(shape) and shape[axis] % self.mesh.size == 0:
                 return self.sharding(*[None] * axis, AXIS)
         return self.sharding()
+
+    def _axes_to_split(self, name: str) -> list[int]:
+        """Those that a weight may be split along, the best first."""
+        if self.mesh.size == 1:
+            return []
+        if self.split == "tokens":
+            return [0, 1]
+        if "attn" in name and not self.head_axis:
+            return []
+        # These two add up the devices' parts, so their inputs are split. The others' outputs are.
+        # Of LoRA's two matrices, only the one on that side is split.
+        if "o_proj" in name or "down_proj" in name:
+            return [] if "lora_B" in name else [1]
+        is_matmul = name in (EMBEDDING, HEAD) or "_proj" in name
+        return [0] if is_matmul and "lora_A" not in name else []
 
     # Inside a compiled function
 

@@ -51,11 +51,12 @@ def read(folder: Path) -> State:
     text = (folder / "state.json").read_bytes()
     if not isinstance(state := json.loads(text), dict):
         raise ValueError("state.json is not an object")
-    intact = "crc32" not in state or files.as_json(_sealed(state)).encode() == text
-    if intact and type(state.get("format")) is int and state["format"] > FORMAT:
-        raise UserError(f"{folder} was written by a newer Tandem; upgrade to resume it")
-    if not intact or ("crc32" not in state and state.keys() != _UNSEALED):
+    if "crc32" in state and files.as_json(_sealed(state)).encode() != text:
         raise ValueError("state.json has changed")
+    if type(state.get("format")) is int and state["format"] > FORMAT:
+        raise UserError(f"{folder} was written by a newer Tandem; upgrade to resume it")
+    if "crc32" not in state and state.keys() != _UNSEALED:
+        raise ValueError("state.json has lost its checksum")
     if name := changed(folder, state.get("files", {})):
         raise ValueError(f"{name} has changed")
     for path in [*folder.glob("model*.safetensors")] or [folder / "model.safetensors"]:

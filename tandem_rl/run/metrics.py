@@ -61,20 +61,21 @@ class Metrics:
         self.totals[f"worker/{group.worker}/groups"] += 1
         self.totals[f"worker/{group.worker}/wait_seconds"] += group.idle_seconds
         self.totals["worker_wait_seconds"] += group.idle_seconds
+        self.totals["episodes_sampled"] += len(group.episodes)
+        self.totals["episodes_unscored"] += [e.reward for e in group.episodes].count(None)
+        for status in STATUSES:
+            self.totals[f"status/{status}"] += [e.status for e in group.episodes].count(status)
         for episode in group.episodes:
-            self.totals["episodes_sampled"] += 1
             self.totals["tokens_sampled"] += episode.sampled
-            self.totals["episodes_unscored"] += episode.reward is None
             self.add_sample("reward", episode.reward)
             for name, reward in episode.rewards.items():
                 self.add_sample(f"reward/{name}", reward)
             for name, values in episode.logged.items():
                 self.mean(f"reward/{name}", sum(values), len(values))
-            for status in STATUSES:
-                self.totals[f"status/{status}"] += episode.status == status
             # From another kind of worker, -log p of the samples estimates the entropy.
             entropy = -episode.logprobs.sum() if episode.entropy is None else episode.entropy
-            self.mean("entropy", float(entropy), episode.sampled if group.worker >= 0 else 0)
+            was_sampled = group.worker >= 0  # a supervised row has no worker
+            self.mean("entropy", float(entropy), episode.sampled if was_sampled else 0)
             played = 1 if len(episode.tokens) else 0  # one that failed to start has no length
             self.mean("turns", episode.turns, played)
             self.mean("sampled_length", episode.sampled, played)
@@ -92,9 +93,10 @@ class Metrics:
             self.mean(name, float(sums[name][: len(workers)].sum()), len(workers))
         if "importance_weight" in sums:
             self.maximum("importance_weight_max", float(sums["importance_weight"].max()))
-        for worker in np.unique(workers) if "logprob_gap" in sums else ():
-            gaps = sums["logprob_gap"][: len(workers)][workers == worker]
-            self.mean(f"worker/{worker}/logprob_gap", float(gaps.sum()), len(gaps))
+        if "logprob_gap" in sums:
+            for worker in np.unique(workers):
+                gaps = sums["logprob_gap"][: len(workers)][workers == worker]
+                self.mean(f"worker/{worker}/logprob_gap", float(gaps.sum()), len(gaps))
 
     def add_update(self, norm: float | None, step: int) -> None:
         """Takes the gradient's norm, or None if there was no gradient."""
@@ -137,7 +139,8 @@ class Evaluation(Metrics):
 
     def add(self, group: Group) -> None:
         self.add_group(group, group.version + 1)
-        self.totals["prompts_skipped"] += not group.episodes
+        if not group.episodes:
+            self.totals["prompts_skipped"] += 1
         self._passes.append(sum(passed(e, self._pass_reward) for e in group.episodes))
         self._samples = max(self._samples, len(group.episodes))
         for episode in group.episodes:

@@ -8,6 +8,7 @@ from tandem_rl.episode import Episode
 from tandem_rl.hub.chat import Chat
 from tandem_rl.hub.pretrained import Pretrained
 from tandem_rl.model import families
+from tandem_rl.optional import addon
 from tandem_rl.tasks.problems import Problems
 from tandem_rl.tasks.task import Task, with_system
 
@@ -36,23 +37,8 @@ def show(c: Config, problems: Problems, source: Pretrained) -> Callable[[Episode
     if "answer" in problems.columns:
         say(f"its answer: {repr(rows[0].get('answer'))[-200:]}")
     if problems.used:
-        paths = [path for each in problems.used.values() for path in each]
-        taken = {*problems.used, *(path.partition(".")[0] for path in paths)}
-        unused = [column for column in problems.columns if column not in taken]
-        sources = "; ".join(f"the {role} is from {each}" for role, each in problems.used.items())
-        say(f"columns: {sources}; unused, but for rewards and tasks: {unused!s:.1000}")
+        addon("datasets").preview(problems, conversations, chat)
 
-    texts = [message["content"][:10000] for messages in conversations for message in messages]
-    if not chat.is_raw and (found := next(filter(None, map(chat.control.search, texts)), None)):
-        warn(
-            f"a prompt holds {found[0]}, which will be read as plain text. If the prompts have "
-            "their chat template already, add --chat_template none"
-        )
-    if any(x[-1]["role"] == "assistant" and len(x[-1]["content"]) > 40 for x in conversations):
-        warn(
-            "prompts end with the assistant's own words, and the model goes on from them. If those "
-            "are the solution, leave them out, as with --prompt_column messages.0.content"
-        )
     limit = families.context(source.config)
     if c.max_prompt_length + c.max_response_length > limit:
         warn(

@@ -15,9 +15,10 @@ from tandem_rl.config import Config, LearnsFrom
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.episode import Episode, Group
 from tandem_rl.hub import pretrained
-from tandem_rl.hub.pretrained import ADAPTER_FILES, MARK, Pretrained
+from tandem_rl.hub.pretrained import MARK, Pretrained
 from tandem_rl.hub.tensor_files import TensorFiles, Tensors, checksum
 from tandem_rl.model import devices, memory, placement
+from tandem_rl.model.families import Shapes
 from tandem_rl.optional import MissingAddonError, addon
 from tandem_rl.run import checkpoints, files, preview, report
 from tandem_rl.run.folder import RunFolder
@@ -43,11 +44,12 @@ class Run:
         self.problems = problems.training(config, learns_from)
         self.held_out = problems.held_out(config)
         self._learns_from = learns_from
-        self.samples = learns_from != "rows"
+        self.samples = learns_from != "rows"  # whether workers play what is trained on
         if not config.max_steps and not self.held_out:
             raise UserError("--max_steps 0 only evaluates, so it needs an --eval_dataset")
-        for rows in filter(None, (self.problems, self.held_out)) if config.reward else ():
-            addon("user_code").check_signatures(config.reward, rows.columns)
+        for rows in (self.problems, self.held_out):
+            if rows and config.reward:
+                addon("user_code").check_signatures(config.reward, rows.columns)
         self.folder = RunFolder(config)
         state = self.folder.state
         self.step = state["step"]
@@ -58,8 +60,11 @@ class Run:
         self._held_out_id = None
         if self.held_out:
             self._held_out_id = f"{self.held_out.fingerprint} {config.pass_reward}"
-        same_name = self.folder.before.get("eval_dataset") == config.eval_dataset
-        if state.get("exam", self._held_out_id if same_name else None) != self._held_out_id:
+        if "exam" in state:  # the name under which that id is stored
+            is_same = state["exam"] == self._held_out_id
+        else:
+            is_same = self.folder.before.get("eval_dataset") == config.eval_dataset
+        if not is_same:
             self._evaluated = -1
             self._score = None
 
@@ -70,21 +75,23 @@ class Run:
         budget = devices.memory(c, devices.mesh_for(c))
         plan = functools.partial(memory.for_trainer, config=c, workers=workers, budget=budget)
         pinned = self.folder.pinned
-        model_id = self.config.model_id
-        revision = pinned.get("revision") if pinned.get("model_id") == model_id else None
-        self.source = Pretrained(model_id, revision, check_fits=plan)
+        revision = pinned.get("revision") if pinned.get("model_id") == c.model_id else None
+        self.source = Pretrained(c.model_id, revision, check_fits=plan)
         self.plan = plan(self.source.arch)
         say(self.plan.description)
-        self.chat = self.source.chat(self.config.chat_template)
-        inputs = {"dataset_sha256": self.problems and self.problems.fingerprint}
-        inputs |= {"model_name": self.source.name, "revision": self.source.revision}
-        inputs |= {"learns_from": self._learns_from}
-        inputs |= {"template": self.chat.template if self.config.chat_template else ""}
-        self.folder.check_same_run(
-            inputs | {"model_crc32": checksum(*self.source.files)} | self.code._asdict()
-        )
-        if rows := (self.samples and self.problems) or self.held_out:
-            self.show_first_episode = preview.show(self.config, rows, self.source)
+        self.chat = self.source.chat(c.chat_template)
+        inputs = {
+            "dataset_sha256": self.problems and self.problems.fingerprint,
+            "model_name": self.source.name,
+            "revision": self.source.revision,
+            "learns_from": self._learns_from,
+            "template": self.chat.template if c.chat_template else "",
+            "model_crc32": checksum(*self.source.files),
+        }
+        self.folder.check_same_run(inputs | self.code._asdict())
+        played = self.problems if self.samples and self.problems else self.held_out
+        if played:
+            self.show_first_episode = preview.show(c, played, self.source)
 
     def starting_weights(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """Yields (part, name, tensor). The reference model never comes from a checkpoint."""
@@ -104,7 +111,7 @@ class Run:
         for name, tensor in tensors:
             yield "master", name, tensor.astype(np.float32)
 
-    def saved_optimizer(self, shapes: dict[str, tuple[int, ...]]) -> Tensors:
+    def saved_optimizer(self, shapes: Shapes) -> Tensors:
         """What the checkpoint has of the optimizer's state; nothing, if the run is new."""
         if not self.folder.checkpoint:
             return
@@ -157,8 +164,8 @@ class Run:
         for group, advantages in played:
             metrics.add_group(group, step)
             is_tied = not any(np.any(each) for each in advantages)
-            replaced = len(group.replaced)
-            metrics.mean("tied_groups", is_tied + replaced, 1 + replaced)
+            replaced = len(group.replaced)  # which all tied
+            metrics.mean("tied_groups", int(is_tied) + replaced, count=1 + replaced)
         for work in ("sampled", "trained"):
             totals[f"tokens_{work}_per_second"] = totals[f"tokens_{work}"] / seconds
         line: Line = {"step": step, "seconds": seconds, "learning_rate": rate}
@@ -263,13 +270,7 @@ class Run:
         c = self.config
         trained = fetch("master")
         if c.lora_rank:
-            lora = addon("lora")
-            adapters = dict(trained)
-            folder = self.folder.export_folder("adapter")
-            with files.atomically(folder, [*ADAPTER_FILES, MARK]) as to:
-                lora.export(to, adapters, self.source, c.lora_scale)
-                files.write_json(to / MARK, self.folder.record)
-            trained = lora.merged(self.source.tensors(), adapters, c.lora_scale)
+            trained = addon("lora").export(self.folder, dict(trained), self.source, c.lora_scale)
         if c.export_dtype == "bfloat16":  # as the policy was rounded
             trained = (
                 (n, np.asarray(placement.dithered(x)) if x.ndim > 1 else x) for n, x in trained

@@ -24,7 +24,6 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from collections.abc import Sequence as ListOf
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -125,7 +124,7 @@ class Sampler:
         """Whatever is asked after this call sees only these weights, or newer ones."""
         self._inbox.put(_Policy(weights, version))
 
-    def open(self, seed: ListOf[int], temperature: float) -> Sequence:
+    def open(self, seed: list[int], temperature: float) -> Sequence:
         key = np.random.SeedSequence(seed).generate_state(2)
         sequence = Sequence(key, temperature, _soon())
         self._inbox.put(sequence)
@@ -160,7 +159,7 @@ class Sampler:
         self._inbox.put(None)
 
     def generate(
-        self, weights: Weights, prompts: ListOf[ListOf[int]], seed: ListOf[int], limit: int
+        self, weights: Weights, prompts: list[list[int]], seed: list[int], limit: int
     ) -> list[Reply]:
         """One reply to each prompt at temperature 1, for callers that have nothing else to do."""
         self.load(weights)
@@ -388,7 +387,7 @@ class Sampler:
     def _decode(self, running: list[_Request]) -> None:
         if not running:
             return
-        columns = {r.sequence.slot or 0: r for r in running}
+        columns = {r.sequence.slot: r for r in running if r.sequence.slot is not None}
         inputs = self._inputs(columns, self._cursor.position, self.model.sizes.tokens_a_read)
         self._cache.layers, self._cursor, sampled = generation.decode(
             self.model, self.params, self._policy.weights, self._cache.layers, self._cursor, inputs

@@ -49,7 +49,7 @@ class _Peer:
     host: str
     device_index: int  # among the workers of its host
     capacity: int  # in episodes
-    has: Recipient = field(default_factory=Recipient)
+    weights: Recipient = field(default_factory=Recipient)
     last_words: str = ""
 
 
@@ -73,7 +73,7 @@ class Dispatcher:
         with self._changed:
             self._publisher.publish(version, weights)
             for number, peer in self._peers.items():
-                self._server.send(number, self._publisher.catch_up(peer.has))
+                self._server.send(number, self._publisher.catch_up(peer.weights))
             self._ledger.publish(version)
             self._hand_out()
 
@@ -103,7 +103,7 @@ class Dispatcher:
 
     def _hand_out(self) -> None:
         for worker, tickets in self._tickets.assign().items():
-            tickets[-1].more = False
+            tickets[-1].more = False  # the worker starts them together, when it has the last
             self._server.send(worker, tickets)
 
     # From workers
@@ -163,10 +163,17 @@ class Dispatcher:
             name: x for name, x in dataclasses.asdict(job.config).items() if name not in unsent
         }
         welcome = comms.Welcome(
-            index, settings, job.model, job.chat, job.dtype, device_index, job.began, ["branches"]
+            index=index,
+            config=settings,
+            model=job.model,
+            chat=job.chat,
+            dtype=job.dtype,
+            seat=device_index,
+            began=job.began,
+            understands=["branches"],
         )
         self._server.send(number, [welcome])
-        self._server.send(number, self._publisher.catch_up(peer.has))
+        self._server.send(number, self._publisher.catch_up(peer.weights))
         if not about.get("says_ready"):  # or else it holds no ticket until it has the weights
             self._ledger.join(number, hello.room)
 
@@ -196,7 +203,9 @@ class Dispatcher:
         try:
             order = self._ledger.check_result(number, sent.ticket, sent.version)
             episodes = self._checked(sent, order.ticket.episodes) if order else []
-            group = Group(sent.ticket, -1, index, sent.version, episodes)
+            group = Group(
+                sent.ticket, row=-1, worker=index, version=sent.version, episodes=episodes
+            )
             group.idle_seconds = float(sent.idle_seconds)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -19,15 +19,16 @@ from tandem_rl.scheduling.tickets import Tickets
 from tandem_rl.tasks import calls
 from tandem_rl.tasks.problems import Problems
 
-Answer = Callable[[comms.TicketMessage], Awaitable[comms.GroupMessage | comms.Failed]]
+PlayTicket = Callable[[comms.TicketMessage], Awaitable[comms.GroupMessage | comms.Failed]]
 
 
 async def evaluate(
-    config: Config, problems: Problems, source: Pretrained, answer: Answer, results: Results
+    config: Config, problems: Problems, source: Pretrained, answer: PlayTicket, results: Results
 ) -> Line:
     samples = config.num_generations if config.temperature else 1
     index = config.worker_index or 0
-    tickets = Tickets(dataclasses.replace(config, num_generations=samples), None, problems, 0, 0)
+    playing = dataclasses.replace(config, num_generations=samples)
+    tickets = Tickets(playing, problems=None, held_out=problems, step=0, last=0)
     tickets.ledger.join(index, 2 * config.decode_slots)
     tickets.on_first_episode = preview.show(config, problems, source)
     vocabulary = source.arch.vocabulary
@@ -38,7 +39,8 @@ async def evaluate(
             tickets.fail(index, index, sent.ticket, sent.error)
         else:
             episodes = from_wire(sent.episodes, sent.arrays, vocabulary)
-            tickets.deliver(index, Group(sent.ticket, -1, index, 0, episodes), sent.prompt_length)
+            group = Group(sent.ticket, row=-1, worker=index, version=0, episodes=episodes)
+            tickets.deliver(index, group, sent.prompt_length)
         answered.set()
 
     metrics = Evaluation(config.max_prompt_length, config.pass_reward)

@@ -44,7 +44,7 @@ class Fleet:
         source = run.source
         chat = dataclasses.asdict(run.chat)
         job = Job(c, run.code, source.config, source.arch.vocabulary, chat, dtype, run.folder.began)
-        last_step = c.max_steps if run.samples else 0  # that needs tickets
+        last_step = c.max_steps if run.samples else 0  # supervised steps need no tickets
         tickets = Tickets(c, run.problems, run.held_out, run.step, last_step)
         tickets.on_first_episode = run.show_first_episode
         self.publisher = Publisher(frozen)

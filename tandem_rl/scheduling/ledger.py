@@ -250,6 +250,8 @@ class Ledger(Generic[Result]):
         )
 
     def _first_orders(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
+        """Rules 4 and 7: tickets that nobody holds."""
+
         def has_capacity(state: WorkerState) -> bool:
             return state.load < state.capacity and not self._is_alone(state)
 
@@ -265,7 +267,8 @@ class Ledger(Generic[Result]):
             worker = self._taker(ticket, workers, free, now)
             if worker is None or worker not in free or (ticket.is_suspect and free[worker].orders):
                 passed.add(ticket.number)
-                free.pop(worker, None)  # type: ignore[arg-type]  # it is left to finish first
+                if worker in free:  # it gets nothing more, so that it can play this ticket alone
+                    del free[worker]
                 continue
             orders.append(self._order(worker, ticket, now))
             if not has_capacity(free[worker]):
@@ -281,6 +284,8 @@ class Ledger(Generic[Result]):
         free: dict[int, WorkerState],
         now: float,
     ) -> int | None:
+        """Who should play it. For a suspect ticket, that may be a worker that is still busy."""
+
         def is_proven(state: WorkerState) -> bool:
             on_time = all(
                 now - order.issued <= self._overdue_after for order in state.orders.values()
@@ -294,6 +299,7 @@ class Ledger(Generic[Result]):
         return min(able, key=lambda worker: free[worker].load, default=None)
 
     def _second_orders(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
+        """Rule 8: overdue tickets."""
         idle = {worker: state for worker, state in workers.items() if not state.orders}
         if not idle:
             return []
@@ -308,8 +314,11 @@ class Ledger(Generic[Result]):
         return orders
 
     def _probes(self, workers: dict[int, WorkerState], now: float) -> list[Order]:
+        """Rules 5 and 6: work by which to judge a failure, for workers that have no other."""
+        if not self.open:
+            return []
         orders = []
-        for worker, state in workers.items() if self.open else ():
+        for worker, state in workers.items():
             on_trial = state.unjudged or state.strikes >= STRIKES
             if on_trial and not any(o.issued > state.struck_at for o in state.orders.values()):
                 self._lowest -= 1
@@ -324,6 +333,7 @@ class Ledger(Generic[Result]):
         return max(SLOW * statistics.median(self._durations), LEAST_SLOW)
 
     def _is_alone(self, state: WorkerState) -> bool:
+        """Whether it is playing a suspect ticket, and so may take no other."""
         return len(state.orders) == 1 and any(
             order.ticket.is_suspect and self._is_wanted(order.ticket)
             for order in state.orders.values()

@@ -34,13 +34,14 @@ class Server:
         self._listener = socket.create_server((host, port), family=family, backlog=1024)
         self.address = f"{address.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
         self._links: dict[int, Link] = {}  # oldest first
-        self._threads: list[threading.Thread] = []
+        self._accepting: threading.Thread | None = None
+        self._serving: list[threading.Thread] = []  # one for each connection
         self._closing = False
         self._farewell = list[Any]()
 
     def start(self, hear: Callable[[int, str, Any], None]) -> None:
         """Begins to accept workers. `hear` gets a worker's number, its host, and a message."""
-        self._threads.append(spawn(self._accept_all, hear))
+        self._accepting = spawn(self._accept_all, hear)
 
     def send(self, peer: int, messages: Iterable) -> None:
         """Returns at once. A generator is run on the peer's writing thread, when its turn comes."""
@@ -56,13 +57,13 @@ class Server:
         for link in self._links.copy().values():
             if link.writer:  # the others get it when their handshake ends
                 link.finish(*farewell)
-        for thread in self._threads[1:]:  # a socket closed too early may drop what it was sending
+        for thread in self._serving:  # a socket closed too early may drop what it was sending
             thread.join(max(deadline - time.monotonic(), 0))
         self._closing = True
         with contextlib.suppress(OSError), self._listener:
             self._listener.shutdown(socket.SHUT_RDWR)
-        for thread in self._threads[:1]:
-            thread.join()
+        if self._accepting:
+            self._accepting.join()
 
     def _accept_all(self, hear: Callable[[int, str, Any], None]) -> None:
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _SPARE_FILES
@@ -78,13 +79,14 @@ class Server:
                 time.sleep(0.02)
                 continue
             # A real worker answers at once, so it is never among the oldest strangers for long.
-            for link in [x for x in self._links.copy().values() if not x.writer][:-_MAX_STRANGERS]:
+            strangers = [link for link in self._links.copy().values() if not link.writer]
+            for link in strangers[:-_MAX_STRANGERS]:
                 link.hang_up()
-            self._threads = [thread for thread in self._threads if thread.is_alive()]
-            self._threads.append(spawn(self._serve, peer, host, hear))
+            self._serving = [thread for thread in self._serving if thread.is_alive()]
+            self._serving.append(spawn(self._serve, peer, host, hear))
         for link in self._links.copy().values():
             link.hang_up()
-        for thread in self._threads[1:]:
+        for thread in self._serving:
             thread.join()
 
     def _serve(self, peer: int, host: str, hear: Callable[[int, str, Any], None]) -> None:

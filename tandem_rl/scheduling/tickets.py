@@ -56,6 +56,7 @@ class Tickets:
         assert problems
         if not ticket.is_probe:
             return problems, problems.draw(self._config.seed, ticket.number, ticket.attempt)
+        # A probe tests the worker, so it plays a row that is known to work, if there is one.
         if good := [row for row, worked in self._recent if worked]:
             return good[ticket.number % len(good)]
         return problems, problems.draw(self._config.seed, -ticket.number, 1)

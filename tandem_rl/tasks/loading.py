@@ -35,7 +35,10 @@ class Code(contextlib.ExitStack):
         """The run's task may be a built-in one that this worker did not name."""
         if builtin := _BUILTIN.get(state.config.task):
             task = builtin(self._same_formula)
-        elif not isinstance(task := self._make(state.config), Task):
+        else:
+            task = self._make(state.config)
+        state.environment = task
+        if not isinstance(task, Task):
             task = addon("tools").ToolTask(task)
         task._tandem = state
         return task

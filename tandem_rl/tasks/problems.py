@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tandem_rl.config import Config, LearnsFrom
+from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
 from tandem_rl.console import UserError
 from tandem_rl.optional import addon
 from tandem_rl.tasks import builtin_problems
@@ -74,7 +74,8 @@ def held_out(c: Config) -> Problems | None:
 def for_evaluation(c: Config) -> Problems:
     """What --evaluate plays."""
     problems = held_out(c) or _load(c.dataset, c, Split("dataset_split", _HELD_OUT)) or training(c)
-    assert problems
+    if not problems:
+        raise UserError(f"{c.eval_dataset} has no held-out problems; give it as --dataset")
     return problems
 
 
@@ -88,6 +89,8 @@ def _load(
     sets = builtin_problems.SETS
     if not (make := sets.get(name.removeprefix("builtin:"))):
         raise UserError(f"no dataset {name}; after builtin: put one of {list(sets)}")
+    if make is builtin_problems.repairs and c.task in HARMLESS_TASKS:
+        raise UserError(f"{name} has repositories, and no questions; add --task swe")
     train, test = make()
     rows = test if split.usual == _HELD_OUT else train
     return Problems(name, rows) if rows else None

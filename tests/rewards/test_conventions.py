@@ -5,6 +5,7 @@ import json
 import pytest
 from helpers import PLUGINS, scripted
 
+from tandem_rl.addons.user_code import importing
 from tandem_rl.console import UserError
 from trainer_worker import Trainer
 
@@ -115,3 +116,11 @@ def test_a_reward_that_names_environments_gets_the_live_ones(tiny, tmp_path):
         "def live(environments): return [len(e.reply) for e in environments]"
     )
     assert scripted(tiny, ["four"], reward=f"{tmp_path}/live.py:live")[0].reward == 4
+
+
+def test_a_file_that_failed_to_import_is_run_afresh_once_it_is_mended(tmp_path):
+    (path := tmp_path / "random.py").write_text("import no_such_package")  # its name is taken
+    with pytest.raises(UserError, match="no_such_package"):
+        importing.load(f"{path}:reward")
+    path.write_text("def reward():\n    return 7")
+    assert importing.load(f"{path}:reward")() == 7

@@ -24,7 +24,7 @@ _MODELS = {
 _open: set["Endpoint"] = set()
 
 
-def _make_room() -> None:
+def _raise_file_limit() -> None:
     """Without this, the first to run out of descriptors might be anything, and say anything."""
     wanted = (len(_open) + 1) * _FILES_EACH + _FILES_SPARE
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -47,7 +47,7 @@ def _bypass_proxies() -> None:
 
 class Endpoint:
     def __init__(self) -> None:
-        _make_room()
+        _raise_file_limit()
         _bypass_proxies()
         _open.add(self)
         self._listener = socket.create_server(("127.0.0.1", 0))

@@ -33,6 +33,8 @@ USUAL = {
 }
 VERL_ANSWER = "reward_model.ground_truth"
 PLACEHOLDER = re.compile(r"{{|}}|{([^\W\d][^{}]*)}")
+# A whole string or the end of a dict, and any white space that alone parts it from the next.
+_ITEM = re.compile(r"""(?s)('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|})(\s++(?=['"{]))?""")
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"}
 
 
@@ -81,14 +83,13 @@ def structured(value: Any) -> Any:
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     # NumPy prints no commas between the items of a list.
-    for text in (value, re.sub(r"(?<=['\"]})\s++(?={['\"])", ",", value)):
-        try:
-            return literals.from_text(text)
-        except literals.LimitError:
-            raise
-        except ValueError:
-            pass
-    return value
+    text = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], value)
+    try:
+        return literals.from_text(text)
+    except literals.LimitError:
+        raise
+    except ValueError:
+        return value
 
 
 def filled(template: str, row: Row) -> str:
@@ -102,8 +103,6 @@ def filled(template: str, row: Row) -> str:
 
 
 def prompt(value: Any) -> str | list[dict[str, Any]]:
-    if value in (None, "", []):
-        raise ValueError("the prompt is empty; fill it in, or remove the row")
     if isinstance(value, str) and re.match(r"\[\s*{\s*['\"](role|content|from|value)['\"]", value):
         if isinstance(value := structured(value), str):
             raise ValueError("the prompt looks like a list of messages, but is not valid JSON")
@@ -111,17 +110,26 @@ def prompt(value: Any) -> str | list[dict[str, Any]]:
         return value
     if isinstance(value, list) and all(isinstance(m, dict) and "from" in m for m in value):
         value = [*map(_from_sharegpt, value)]
-    for message in (m for m in value if isinstance(m, dict)) if isinstance(value, list) else ():
-        if message.get("tool_calls") and not message.get("content"):
-            message["content"] = ""
-        if isinstance(parts := message.get("content"), list):
-            with contextlib.suppress(KeyError, TypeError):  # a picture, which is refused below
-                message["content"] = "".join(part["text"] for part in parts)
+    if isinstance(value, list):
+        value = [*map(_with_text, value)]
     if not is_messages(value):
         raise ValueError(
             "the prompt must be text, or a list of messages with role and content text"
         )
     return value
+
+
+def _with_text(message: Any) -> Any:
+    """OpenAI's messages may have calls in place of content, or content in parts."""
+    if not isinstance(message, dict):
+        return message
+    content = message.get("content")
+    if message.get("tool_calls") and not content:
+        return message | {"content": ""}
+    if isinstance(content, list):
+        with contextlib.suppress(KeyError, TypeError):  # a picture, for `prompt` to refuse
+            return message | {"content": "".join(part["text"] for part in content)}
+    return message
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:

@@ -6,41 +6,54 @@ from typing import Any
 
 from tandem_rl.addons.datasets import columns
 from tandem_rl.console import Warnings
+from tandem_rl.hub.chat import is_messages
 from tandem_rl.tasks.problems import Row
 
-_BEFORE = "body context passage story article paragraph".split()
-_AFTER = ["input"]  # as in Alpaca
+_STORIES = "body context passage story article paragraph".split()
 _LISTED = "choices options answerchoices endings".split()
 # A column for each option: A, B, ...; option_a, ...; option1, ...; opa, ...
 _ONE_OPTION = re.compile(r"(?:option|choice)[a-j\d]|(?:op|answer)?[a-j]")
 _LETTERS = string.ascii_uppercase
 
-Options = dict[str, Any]  # the dataset's own labels, or else letters, and their texts
+# The dataset's own labels, or else letters, and their texts. A blank is None: it is not shown, but
+# it counts when an answer is an index.
+Options = dict[str, Any]
 
 
 def add_story(row: Row, used: list[str], warnings: Warnings) -> None:
-    """`used` lists the columns that the prompt is from."""
-    for column in list(row):
-        name = columns.plain(column)
-        text = row[column]
-        if name not in _BEFORE + _AFTER or not text:
-            continue
-        if isinstance(text, list) and all(isinstance(sentence, str) for sentence in text):
-            text = " ".join(text)
+    """Before the prompt. `used` lists the columns that the prompt is from."""
+    for column in [c for c in row if columns.plain(c) in _STORIES and row[c]]:
+        story = _as_text(row[column])
         prompt = row.get("prompt") or ""
-        if not (isinstance(text, str) and isinstance(prompt, str)):
-            # A structure may hold more than the story: PubMedQA's context has the answer too.
-            if name in _BEFORE:
-                warnings.once(
-                    f"the column {column!r} is not added to the prompt, since the two are not both "
-                    "plain text. If the model needs it, build the prompt with --prompt_template"
-                )
+        if isinstance(story, str) and story.strip() in _all_text(prompt):
             continue
-        is_shown = text.strip() in prompt if name in _BEFORE else text.strip() in ("", prompt)
-        if not is_shown:
-            parts = [text, prompt] if name in _BEFORE else [prompt, text]
-            row["prompt"] = "\n\n".join(filter(None, parts))
+        if isinstance(story, str) and isinstance(prompt, str):
+            row["prompt"] = f"{story}\n\n{prompt}" if prompt else story
             used.append(column)
+        else:  # a structure may hold more than the story: PubMedQA's context has the answer too
+            warnings.once(
+                f"the column {column!r} is not added to the prompt, since the two are not both "
+                "plain text. If the model needs it, build the prompt with --prompt_template"
+            )
+
+
+def add_input(row: Row, used: list[str]) -> None:
+    """Alpaca's, after the instruction."""
+    for column in [c for c in row if columns.plain(c) == "input"]:
+        text = "" if isinstance(row[column], dict | None) else str(_as_text(row[column]))
+        prompt = row.get("prompt") or ""
+        if isinstance(prompt, str) and text.strip() not in ("", prompt.strip()):
+            row["prompt"] = f"{prompt}\n\n{text}" if prompt else text
+            used.append(column)
+
+
+def _as_text(cell: Any) -> Any:
+    is_sentences = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
+    return " ".join(cell) if is_sentences else cell
+
+
+def _all_text(prompt: Any) -> str:
+    return "\n".join(m["content"] for m in prompt) if is_messages(prompt) else str(prompt)
 
 
 def options_of(row: Row, used: list[str]) -> Options:
@@ -58,7 +71,7 @@ def options_of(row: Row, used: list[str]) -> Options:
             x.get("label", letter): x["text"] for letter, x in zip(_LETTERS, given, strict=False)
         }
     elif isinstance(given, dict) and "text" in given:  # as in ARC
-        given = dict(zip(given.get("label") or _LETTERS, given["text"], strict=False))
+        given = dict(zip(given.get("label") or _LETTERS, given["text"] or (), strict=False))
     elif isinstance(given, list) and len(given) <= len(_LETTERS):
         pairs = zip(_LETTERS, given, strict=False)
         given = {letter: _without_letter(letter, option) for letter, option in pairs}
@@ -66,7 +79,7 @@ def options_of(row: Row, used: list[str]) -> Options:
         raise ValueError(
             f"the options in {used[-1]!r} are not a list; show them with --prompt_template"
         )
-    return {str(label): option for label, option in given.items() if option is not None}
+    return {str(label): option for label, option in given.items()}
 
 
 def _without_letter(letter: str, option: Any) -> Any:
@@ -84,11 +97,15 @@ def _options_in_columns(row: Row, used: list[str]) -> Options:
     if not "".join(labels).startswith(("ABC", "012", "12")):
         return {}
     used.extend(found)
-    return {label: row[c] for label, c in labels.items() if row[c] not in (None, "")}
+    return {label: None if row[c] == "" else row[c] for label, c in labels.items()}
+
+
+def _shown(options: Options) -> list[int]:
+    return [place for place, option in enumerate(options.values()) if option is not None]
 
 
 def _readings(options: Options, answer: Any) -> dict[str, int]:
-    """Each way in which the answer names one of the options, and that option's place."""
+    """Each way in which the answer names one of the options, and its place among those shown."""
     text = str(answer).strip()
     mark = text.upper().removesuffix(".0")
     count = len(options)
@@ -99,16 +116,18 @@ def _readings(options: Options, answer: Any) -> dict[str, int]:
         "text": ([str(option).strip() for option in options.values()], text),
         "index from 1": ([str(i + 1) for i in range(count)], mark),
     }
-    return {way: names.index(name) for way, (names, name) in ways.items() if name in names}
+    places = {way: names.index(name) for way, (names, name) in ways.items() if name in names}
+    shown = _shown(options)
+    return {way: shown.index(place) for way, place in places.items() if place in shown}
 
 
 def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
     """One reading of the answers must fit every row, since an index can look like an option."""
     readings = [_readings(each, row.get("answer")) for row, each in zip(rows, options, strict=True)]
     named = [each for each in readings if each]
-    ways = [way for way in (named[0] if named else ()) if all(way in each for each in named)]
+    ways = [way for way in next(iter(named), ()) if all(way in each for each in named)]
     answers_are_numbers = all(type(row.get("answer")) is int for row in rows)
-    options_are_texts = all(isinstance(x, str) for each in options for x in each.values())
+    options_are_texts = all(isinstance(x, str | None) for each in options for x in each.values())
     is_index_in_doubt = (
         {"index from 0", "text"} <= {*ways}
         and ways[0] == "index from 0"
@@ -123,7 +142,9 @@ def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
     for row, each, reading in zip(rows, options, readings, strict=True):
         if reading:
             row["answer"] = _LETTERS[reading[ways[0] if ways else next(iter(reading))]]
-        elif each and str(row.get("answer")).lstrip("-").isdecimal():  # an index of none of them
+        elif (
+            _shown(each) and str(row.get("answer")).lstrip("-").isdecimal()
+        ):  # an index of none of them
             row["answer"] = None
 
 
@@ -136,7 +157,7 @@ def show_options(row: Row, options: Options, asks_for_letter: bool) -> None:
         questions = [message for message in row["prompt"] if message["role"] == "user"]
         holder, key = (questions or row["prompt"])[-1], "content"
     prompt = holder[key]
-    texts = [str(option).strip() for option in options.values()]
+    texts = [str(option).strip() for option in options.values() if option is not None]
     has_letters = all(re.search(rf"\b{letter}[).:]", prompt) for letter in "AB")
     if not texts or (has_letters and all(text in prompt for text in texts)):
         return

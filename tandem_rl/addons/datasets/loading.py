@@ -45,12 +45,15 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
         problems = Problems(f"{name}[{part}]" if part else name, rows)
         for place, row in zip(places, rows, strict=True):  # noqa: B007
             _complete(row, c, used)
+            if row.get("prompt"):
+                row["prompt"] = columns.prompt(row["prompt"])
             if builds_prompt:
                 if not c.prompt_column:
+                    layouts.add_input(row, parts)
                     layouts.add_story(row, parts, warnings)
                 options.append(layouts.options_of(row, parts))
-            if row.get("prompt") or c.task in HARMLESS_TASKS:
-                row["prompt"] = columns.prompt(row["prompt"])
+            if c.task in HARMLESS_TASKS and not row["prompt"]:
+                raise ValueError("the prompt is empty; fill it in, or remove the row")
         place = name
         if any(options):
             # A reward of the user's own, or a written reply, may want something else than a letter.

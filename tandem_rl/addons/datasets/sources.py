@@ -23,7 +23,7 @@ def read(
     matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     for each in matches or [path]:
         if each.is_file() and each.suffix.lower() in tables.SUFFIXES:
-            _split_of(name, None, c, split)
+            _refuse_a_split(name, c, split)
             yield from ((f"{each}, line {n}", row) for n, row in tables.read(each, is_known))
         else:
             yield from _numbered(each, _split_of(name, _loaded(each, c.dataset_config), c, split))
@@ -39,13 +39,19 @@ def _numbered(name: object, rows: Any) -> Iterator[tuple[str, Row]]:
     return ((f"{name}, row {n}", row) for n, row in tables.from_python(rows))
 
 
+def _refuse_a_split(name: str, c: Config, split: Split) -> None:
+    if getattr(c, split.flag):
+        raise UserError(f"{name} has no splits; drop --{split.flag}")
+
+
 def _split_of(name: str, found: Any, c: Config, split: Split) -> Any:
-    chosen = getattr(c, split.flag)
     if not isinstance(found, Mapping):
-        if chosen:
-            raise UserError(f"{name} has no splits; drop --{split.flag}")
+        _refuse_a_split(name, c, split)
         return found
-    for each in [chosen] if chosen else [*split.usual, *(found if len(found) == 1 else ())]:
+    chosen = getattr(c, split.flag)
+    if not chosen and len(found) == 1:
+        return next(iter(found.values()))
+    for each in [chosen] if chosen else split.usual:
         if each in found:
             return found[each]
     raise UserError(f"{name} has the splits {list(found)}; choose one with --{split.flag}")

@@ -16,7 +16,7 @@ from tandem_rl.addons import literals
 from tandem_rl.console import UserError, warn
 from tandem_rl.tasks.problems import Row
 
-Rows = Iterator[tuple[int, Row]]  # each with its line, or with its place in an array
+NumberedRows = Iterator[tuple[int, Row]]  # each with its line, or with its place in an array
 MAX_FILE_BYTES = 2**31
 MAX_ROW_CHARACTERS = 2**23
 MAX_CELLS = 2**27  # of a table, whose short rows are filled out
@@ -31,7 +31,7 @@ SUFFIXES = ".jsonl .ndjson .json .csv .tsv .parquet".split()
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 
 
-def read(path: Path, is_known: Callable[[str], bool]) -> Rows:
+def read(path: Path, is_known: Callable[[str], bool]) -> NumberedRows:
     """`is_known` tells a column's name, so that a table's header can be found under a title."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 2 GiB; train on a sample of it")
@@ -59,7 +59,7 @@ def _text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _json(path: Path, text: str) -> Rows:
+def _json(path: Path, text: str) -> NumberedRows:
     """Any run of JSON objects, each on one line or on several, and perhaps inside an array."""
 
     def skip(at: int) -> int:
@@ -86,8 +86,8 @@ def _json(path: Path, text: str) -> Rows:
         if end - at > MAX_ROW_CHARACTERS:
             raise UserError(f"{path}, line {line}: a row may have {MAX_ROW_CHARACTERS} characters")
         yield line, row
-        at = skip(end + text.startswith(",", end))
-        if in_array and text.startswith(",", at):
+        at = skip(end)
+        if text.startswith(",", at):
             at = skip(at + 1)
     if in_array:
         raise UserError(f"{path}, line {line}: the array never closes; is the file cut off?")
@@ -107,7 +107,7 @@ def _records(text: str, delimiter: str, strict: bool = True) -> Iterator[tuple[i
         raise ValueError(f"line {line}: {error}; check its quotation marks") from None
 
 
-def _table(path: Path, text: str, is_known: Callable[[str], bool]) -> Rows:
+def _table(path: Path, text: str, is_known: Callable[[str], bool]) -> NumberedRows:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     start, delimiter, header = _find_header(path, text, is_known)
     if not any(map(is_known, header)) and any(map(_is_no_name, header)):
@@ -189,7 +189,7 @@ def _decimal_comma(where: str, cell: str) -> str:
     return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d+,\d+", cell) else cell
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path) -> NumberedRows:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -201,7 +201,7 @@ def _parquet(path: Path) -> Rows:
     return from_python(rows)
 
 
-def from_python(rows: Iterable[Any]) -> Rows:
+def from_python(rows: Iterable[Any]) -> NumberedRows:
     """Copies of the rows as JSON values, in which dates and such become text."""
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, Literal
 
+from tandem_rl.addons.background import Background
 from tandem_rl.addons.swe.repository import Repository
 from tandem_rl.addons.swe.rows import applying
 from tandem_rl.addons.swe.sandbox import WORKDIR, require
@@ -26,27 +27,27 @@ class _Shared:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._repository: Callable[[], Repository | None] = lambda: None
-        self.untouched = futures.Future[Verdict | str]()  # or why there is none
+        self.untouched: Any = None  # a future of the verdict, or of why there is none
 
     def open(self, row: dict[str, Any], images: str, confined: bool, secs: float) -> Repository:
         with self._lock:
             repository = self._repository() or Repository(row, images, confined)
             self._repository = weakref.ref(repository)
-            if self.untouched.done() and isinstance(self.untouched.result(), str):
-                self.untouched = futures.Future()  # the cause may have been mended
-            if not (self.untouched.running() or self.untouched.done()):
-                self.untouched.set_running_or_notify_cancel()
-                threading.Thread(target=self._check, args=[repository, secs], daemon=True).start()
+            tried = self.untouched
+            # After an error it is tried again, since the cause may have been mended.
+            if not tried or (tried.done() and isinstance(tried.result(), str)):
+                self.untouched = Background(_try_untouched, repository, secs).outcome
             return repository
 
-    def _check(self, repository: Repository, secs: float) -> None:
-        try:
-            verdict = repository.verdict("", secs)
-            if (fix := repository.repair.fix) and not verdict.fixed:
-                verdict = verdict._replace(can_be_won=repository.verdict(fix, secs).fixed)
-            self.untouched.set_result(verdict)
-        except Exception as error:  # as text, since its traceback would keep the files
-            self.untouched.set_result(described(error))
+
+def _try_untouched(repository: Repository, secs: float) -> Verdict | str:
+    try:
+        verdict = repository.verdict("", secs)
+        if (fix := repository.repair.fix) and not verdict.fixed:
+            verdict = verdict._replace(can_be_won=repository.verdict(fix, secs).fixed)
+        return verdict
+    except Exception as error:  # as text, since its traceback would keep the files
+        return described(error)
 
 
 _rows: dict[bytes, _Shared] = defaultdict(_Shared)

@@ -28,9 +28,7 @@ def unpack(name: str, folder: Path) -> None:
             ["skopeo", "copy", "--quiet", "--override-os=linux", f"docker://{name}", "oci:oci:x"],
             ["umoci", "unpack", "--rootless", "--image", "oci:x", "bundle"],
         ):
-            done = subprocess.run(command, cwd=draft, capture_output=True, text=True, timeout=_SECS)
-            if done.returncode:
-                raise OSError(f"{command[0]} says {one_line(done.stderr.strip()):.600}")
+            layers.run(*command, cwd=draft, timeout=_SECS)
         if not folder.exists():  # or another such command was quicker
             (draft / "bundle/rootfs").rename(folder)
     finally:

@@ -1,9 +1,13 @@
 """Writable copies of a folder, which cost almost nothing where the system has overlays."""
 
+import shlex
 import subprocess
 import tempfile
 import weakref
 from pathlib import Path
+from typing import Any
+
+from tandem_rl.console import one_line
 
 
 class Layer:
@@ -23,9 +27,7 @@ class Layer:
             self._original = original  # which must last as long as this does
             self.below = [*original.below, original.files]
         if self.below and not overlay:
-            source = f"{self.below.pop()}/."
-            if error := _run("cp", "-a", "--reflink=auto", source, self.files):
-                raise OSError(f"cannot copy a repository: {error:.300}")
+            run("cp", "-a", "--reflink=auto", f"{self.below.pop()}/.", self.files)
 
     def folder(self, name: str) -> Path:
         """Scratch space that goes when the layer does."""
@@ -35,13 +37,13 @@ class Layer:
 
 def remove(folder: Path) -> None:
     """shutil.rmtree fails on folders that are nested deeply, or that deny their owner."""
-    if _run("rm", "-rf", "--", folder):
-        _run("chmod", "-R", "u+rwX", "--", folder)
-        _run("rm", "-rf", "--", folder)
+    script = 'rm -rf -- "$1" || { chmod -R u+rwX -- "$1"; rm -rf -- "$1"; }'
+    subprocess.run(["bash", "-c", script, "bash", folder], capture_output=True)
 
 
-def _run(*command: str | Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if not done.returncode:
-        return ""
-    return done.stderr or "it failed"
+def run(*command: str | Path, **options: Any) -> None:
+    """One of this machine's programs, outside any sandbox."""
+    done = subprocess.run(command, input="", capture_output=True, errors="replace", **options)
+    if done.returncode:
+        said = one_line(done.stderr.strip())
+        raise OSError(f"{shlex.join(map(str, command))} says {said:.600}")

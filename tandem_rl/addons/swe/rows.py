@@ -1,4 +1,4 @@
-"""Turns each kind of row into one description of a repair. docs/swe.md lists their columns."""
+"""Turns each kind of row into one description of a repair. docs/swe.md lists the kinds."""
 
 import json
 import re
@@ -8,13 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tandem_rl.addons.swe import verdicts
 from tandem_rl.addons.swe.verdicts import Verdict
 from tandem_rl.console import UserError
+from tandem_rl.tasks.problems import Row
 
-Row = dict[str, Any]
 # R2E-Gym's images keep these beside the code. Between them they hold the tests and the fix.
 _R2E_FILES = (
     "r2e_tests run_tests.sh expected_test_output.json execution_result.json syn_issue.json "

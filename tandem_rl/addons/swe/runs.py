@@ -21,8 +21,8 @@ def builtin_rows() -> list[Row]:
 def skip_unstated(problems: Problems, places: list[str]) -> None:
     """Many of SWE-smith's bugs have no issue written for them. Any other gap is an error."""
     for place, row in zip(places, problems.rows, strict=True):
-        for column in () if rows.is_r2e_gym(row) else ("repo", "FAIL_TO_PASS"):
-            if row.get(column) in (None, "", []):
+        for column in ("repo", "FAIL_TO_PASS"):
+            if row.get(column) in (None, "", []) and not rows.is_r2e_gym(row):
                 raise UserError(
                     f"{place}: the {column} is missing or empty; fill it in, or remove the row"
                 )

@@ -31,7 +31,7 @@ _CONDA = "/opt/miniconda3/envs/testbed"
 _IMAGE_PATH = f"{_CONDA}/bin:/opt/conda/bin:/opt/venv/bin"
 
 
-class Result(NamedTuple):
+class Completed(NamedTuple):
     output: str
     status: int
 
@@ -54,7 +54,7 @@ class Sandbox:
 
     def run(
         self, script: str, *args: str, seconds: float, stdin: str = "", keep: int = 8000
-    ) -> Result:
+    ) -> Completed:
         """Runs bash with "$1" and on set to `args`. Keeps the first and last `keep` / 2 bytes."""
         with (
             _file_of(limits.ULIMIT + script) as source,  # it may be too long for an argument
@@ -78,7 +78,7 @@ class Sandbox:
                 finally:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
-        return Result(output, process.returncode)
+        return Completed(output, process.returncode)
 
     def _variables(self) -> dict[str, str]:
         python = _IMAGE_PATH if self.rootfs else Path(sys.executable).parent
@@ -208,9 +208,9 @@ def _supervise(process: subprocess.Popen, info: int, seconds: float, keep: int) 
                 if ended:
                     break
                 time.sleep(0.002)
-            room = keep // 2 - len(head)
-            head += chunk[:room]
-            tail += chunk[room:]
+            for_head = keep // 2 - len(head)
+            head += chunk[:for_head]
+            tail += chunk[for_head:]
             del tail[: -(keep // 2)]
             total += len(chunk)
             if (now := time.monotonic()) > deadline:

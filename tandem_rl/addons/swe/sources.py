@@ -3,12 +3,13 @@
 import functools
 import os
 import shutil
-import subprocess
 import tempfile
 import threading
 import tomllib
 from pathlib import Path
 from typing import Any
+
+from tandem_rl.addons.swe import layers
 
 _cloning = threading.Lock()
 
@@ -16,13 +17,7 @@ _cloning = threading.Lock()
 def _git(*args: str | Path, **variables: str) -> None:
     """Only ever run on files that no agent has touched."""
     env = os.environ | {"GIT_TERMINAL_PROMPT": "0", "GIT_ALLOW_PROTOCOL": "file:git:http:https:ssh"}
-    done = subprocess.run(
-        ["git", *args], input=b"", capture_output=True, env=env | variables, timeout=1800
-    )
-    if done.returncode:
-        raise RuntimeError(
-            f"git {' '.join(map(str, args))}: {done.stderr.decode(errors='replace')}"
-        )
+    layers.run("git", *args, env=env | variables, timeout=1800)
 
 
 @functools.cache

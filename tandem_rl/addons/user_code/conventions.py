@@ -19,14 +19,16 @@ from tandem_rl.console import UserError
 from tandem_rl.hub.chat import Chat
 from tandem_rl.rewards.totals import checked
 from tandem_rl.tasks import calls
-from tandem_rl.tasks.task import Played
+from tandem_rl.tasks.task import EpisodeState
 
-Request = dict[str, Any]
+RewardRequest = dict[str, Any]
 _TRL = "prompts completions completion_ids environments trainer_state log_metric log_extra".split()
 _VERL = "data_source solution_str ground_truth extra_info".split()
 
 
-def request(played: list[Played], problem: dict[str, Any], progress: dict, chat: Chat) -> Request:
+def request(
+    played: list[EpisodeState], problem: dict[str, Any], progress: dict, chat: Chat
+) -> RewardRequest:
     episodes = [each.episode for each in played]
     lists = {name: [value] * len(played) for name, value in problem.items() if name != "prompt"}
     if isinstance(problem.get("prompt"), str):  # a completion has the form of its prompt
@@ -42,7 +44,7 @@ def request(played: list[Played], problem: dict[str, Any], progress: dict, chat:
     return {"lists": lists, "progress": progress, "responses": responses, "turns": turns}
 
 
-def call(spec: str, function: Callable, request: Request, environments: Any) -> Any:
+def call(spec: str, function: Callable, request: RewardRequest, environments: Any) -> Any:
     """Returns {"scores", "logged"}; or, if the function is async, a coroutine that does."""
     name = spec.rpartition(":")[2]
     signature = inspect.signature(function)

@@ -10,7 +10,7 @@ import re
 import sys
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -75,18 +75,23 @@ def files_of(spec: str) -> list[Path]:
     root = _module_of(start)[0]
     files = [start]
     for path in files:  # which grows as they are found
-        for node in ast.walk(parsed(path)):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                level = getattr(node, "level", 0)
-                module = getattr(node, "module", None) or ""
-                base = path.parents[level - 1] if 0 < level <= len(path.parents) else root
-                base = base.joinpath(*module.split("."))
-                for stem in (base, *(base.joinpath(*a.name.split(".")) for a in node.names)):
-                    ours = "tandem_rl" in stem.parts or stem == root
-                    for file in (Path(f"{stem}.py"), stem / "__init__.py"):
-                        if not ours and file not in files and file.is_file():
-                            files.append(file)
+        for stem in _imported(path, root):
+            if "tandem_rl" not in stem.parts and stem != root:
+                candidates = Path(f"{stem}.py"), stem / "__init__.py"
+                files += [file for file in candidates if file not in files and file.is_file()]
     return files
+
+
+def _imported(path: Path, root: Path) -> Iterator[Path]:
+    """Where each name that a file imports would be, if it were a module under `root`."""
+    for node in ast.walk(parsed(path)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level = getattr(node, "level", 0)  # the dots of a relative import
+            module = getattr(node, "module", None) or ""
+            base = path.parents[level - 1] if 0 < level <= len(path.parents) else root
+            base = base.joinpath(*module.split("."))
+            yield base
+            yield from (base.joinpath(*alias.name.split(".")) for alias in node.names)
 
 
 # Importing
@@ -108,7 +113,9 @@ def _is_from(root: Path, name: str, module: Any) -> bool:
 def _enter(root: Path) -> None:
     """Two users' folders may each have a `helper.py`. From now on, this one's is meant."""
     for other, displaced in folders.items():
-        for name, module in list(sys.modules.items()) if other != root else ():
+        if other == root:
+            continue
+        for name, module in list(sys.modules.items()):
             top = root / name.partition(".")[0]
             if _is_from(other, name, module) and (top.with_suffix(".py").exists() or top.is_dir()):
                 displaced[name] = sys.modules.pop(name)
@@ -134,7 +141,11 @@ def _import_file(path: Path) -> ModuleType:
         spec = importlib.util.spec_from_file_location(alias, path)
         assert spec and spec.loader
         sys.modules[alias] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[alias])
+        try:
+            spec.loader.exec_module(sys.modules[alias])
+        except BaseException:
+            del sys.modules[alias]  # as `import` does, so that a mended file is run afresh
+            raise
     return sys.modules[alias]
 
 

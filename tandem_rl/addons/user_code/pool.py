@@ -18,7 +18,7 @@ import time
 from typing import Any
 
 from tandem_rl.addons.user_code import importing
-from tandem_rl.addons.user_code.conventions import Request
+from tandem_rl.addons.user_code.conventions import RewardRequest
 from tandem_rl.console import UserError, Warnings
 
 IMPORT_SECS = 1800  # a file may download a model when it is imported
@@ -31,7 +31,7 @@ helper.main(*arguments)"""
 News = dict[str, Any]  # about one call: its "result" or "error", "is_async", "is_late" or "died"
 
 
-class _Helper:
+class _HelperProcess:
     def __init__(self, specs: list[str]) -> None:
         self._link, theirs = socket.socketpair()
         with theirs:
@@ -48,7 +48,7 @@ class _Helper:
         self.reader = threading.Thread(target=self._read, daemon=True)
         self.reader.start()
 
-    def ask(self, request: Request) -> int:
+    def ask(self, request: RewardRequest) -> int:
         number = next(self._numbers)
         self._inboxes[number] = queue.SimpleQueue()
         try:
@@ -98,7 +98,7 @@ class Pool:
     def __init__(self, specs: list[str], size: int = 1) -> None:
         """Imports the functions. `live` lists those that take the episodes' environments."""
         self._specs = specs
-        self._helpers = [_Helper(specs) for _ in range(size)]
+        self._helpers = [_HelperProcess(specs) for _ in range(size)]
         self._idle = queue.SimpleQueue[int]()  # indices into the helpers
         self._is_closed = False
         self._began = time.monotonic()
@@ -112,7 +112,7 @@ class Pool:
             self.close()
             raise
 
-    def call(self, spec: str, request: Request, seconds: float, alone: bool = False) -> Any:
+    def call(self, spec: str, request: RewardRequest, seconds: float, alone: bool = False) -> Any:
         """Waits its turn, and only then starts the clock. None: it needs the environments."""
         if self._idle.empty():
             self._suggest_more()
@@ -139,15 +139,15 @@ class Pool:
             helper.kill()
             helper.reader.join()
 
-    def _living(self, index: int) -> _Helper:
+    def _living(self, index: int) -> _HelperProcess:
         if self._is_closed:
             raise UserError("the worker is stopping")
         if self._helpers[index].is_dead:
-            self._helpers[index] = _Helper(self._specs)
+            self._helpers[index] = _HelperProcess(self._specs)
             self._imported(self._helpers[index])
         return self._helpers[index]
 
-    def _imported(self, helper: _Helper) -> list[str]:
+    def _imported(self, helper: _HelperProcess) -> list[str]:
         return _result(helper.hear(0, IMPORT_SECS), f"importing {self._specs}", IMPORT_SECS)
 
     def _suggest_more(self) -> None:

@@ -17,7 +17,7 @@ from tandem_rl.addons.user_code.pool import Pool
 from tandem_rl.config import Config, Given
 from tandem_rl.hub.chat import Chat
 from tandem_rl.tasks import calls
-from tandem_rl.tasks.task import Played
+from tandem_rl.tasks.task import EpisodeState
 
 if TYPE_CHECKING:  # helper processes import this package, and start sooner without it
     import comms
@@ -46,7 +46,7 @@ class RewardFunctions:
             self._here |= {n: importing.load(x) for n, x in away.items() if x in self._pool.live}
 
     async def score(
-        self, played: list[Played], ticket: "comms.TicketMessage", config: Config, chat: Chat
+        self, played: list[EpisodeState], ticket: "comms.TicketMessage", config: Config, chat: Chat
     ) -> None:
         """Calls each function once for the group."""
         progress = {"global_step": max(ticket.ticket, 0) // config.batch_size, "epoch": 0.0}
@@ -60,7 +60,9 @@ class RewardFunctions:
                 metric = f"{name}/{metric}" if metric in config.reward_names else metric
                 played[0].episode.logged.setdefault(metric, []).extend(values)
 
-    async def _call(self, name: str, request: dict, played: list[Played], seconds: float) -> dict:
+    async def _call(
+        self, name: str, request: dict, played: list[EpisodeState], seconds: float
+    ) -> dict:
         spec = self._specs[name]
         if self._pool and name not in self._here:
             if result := await calls.on_thread(self._pool.call, spec, request, seconds):
