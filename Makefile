@@ -9,7 +9,7 @@ demo: $(VENV)/with-plots
 	$(BIN)/python trainer_worker.py --recipe compare $(FLAGS)
 
 test: $(VENV)/with-dev
-	$(BIN)/pytest -n 2 --dist worksteal -q
+	$(BIN)/pytest -n 3 --dist worksteal -q
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
