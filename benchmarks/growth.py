@@ -59,7 +59,9 @@ def long_episode(base: dict[str, Any], cache: str) -> None:
     learner = trainer_worker.Learner(config.Config(), source.config)
     for name, tensor in source.tensors():
         learner.load("master", name, tensor.astype(np.float32))
-    record, started = episode.Episode(), time.monotonic()
+    learner.start_optimizer()
+    record = episode.Episode()
+    started = time.monotonic()
     record.append([1] * 64)
     record.append(np.random.default_rng(0).integers(0, 49152, 8128).tolist(), [-10.0] * 8128)
     batch = trainer_worker.MiniBatch(learner, metrics.Metrics())
