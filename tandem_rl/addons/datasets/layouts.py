@@ -5,7 +5,7 @@ import string
 from typing import Any
 
 from tandem_rl.addons.datasets import columns
-from tandem_rl.console import Warnings
+from tandem_rl.console import Warnings, warn
 from tandem_rl.hub.chat import is_messages
 from tandem_rl.tasks.problems import Row
 
@@ -139,13 +139,16 @@ def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
             "the answers could be the options' numbers or their texts. Give --answer_column a "
             "column of letters, or build the prompt with --prompt_template"
         )
+    if "index from 1" in ways and ways[0] == "index from 0":
+        warn(
+            "the answers are read as counting from 0, though none is 0. If 1 means the first "
+            "option, give --answer_column a column of letters"
+        )
     for row, each, reading in zip(rows, options, readings, strict=True):
         if reading:
             row["answer"] = _LETTERS[reading[ways[0] if ways else next(iter(reading))]]
-        elif (
-            _shown(each) and str(row.get("answer")).lstrip("-").isdecimal()
-        ):  # an index of none of them
-            row["answer"] = None
+        elif _shown(each) and str(row.get("answer")).lstrip("-").isdecimal():
+            row["answer"] = None  # it is the index of no option
 
 
 def show_options(row: Row, options: Options, asks_for_letter: bool) -> None:
