@@ -186,16 +186,28 @@ def test_weights_that_change_in_mid_episode_equal_a_swap_under_a_kept_cache(
 
 def test_a_bfloat16_gradient_is_as_near_float32s_as_autocasts_on_near_certain_tokens():
     """One text's error is mostly its least certain token's, and so is noisy. This takes a mean."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     reference = Reference.from_pretrained(SMOL, dtype=torch.float32)
     _, model, weights = load(SMOL, "tokens", dtype="bfloat16")
+
+    class QuickProducts(TorchDispatchMode):
+        """Sums in float32 and rounds, as PyTorch's bfloat16 kernel does, slowly on many CPUs."""
+
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            if operation is torch.ops.aten.mm.default:
+                left, right = args
+                return (left.float() @ right.float()).to(left.dtype)
+            return operation(*args, **(kwargs or {}))
 
     def torch_gradient(ids, autocast):
         reference.zero_grad()
         with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
             logits = reference(torch.tensor([ids])).logits[0, 69:-1]
         logp = logits.float().log_softmax(-1)[range(len(logits)), ids[70:]]
-        logp.sum().backward()
+        with QuickProducts():
+            logp.sum().backward()
         assert logp.median() > -0.05
         return {name: weight.grad.numpy() for name, weight in reference.named_parameters()}
 
