@@ -1,6 +1,6 @@
 """Rewards to advantages: how much better than its siblings each episode did.
 
-Every estimator takes rewards of shape [groups, generations] and returns float64 of that shape.
+Every estimator takes a step's rewards, [groups, generations], and returns float64 of that shape.
 NaN marks an unscored episode: it gets advantage 0 and stays out of its siblings' baseline.
 A group whose scored rewards are all equal gets exactly 0, and so does a lone episode.
 """
@@ -33,6 +33,11 @@ def rloo(rewards: ArrayLike) -> NDArray[np.float64]:
 def drgrpo(rewards: ArrayLike) -> NDArray[np.float64]:
     """r - mean. Liu et al. 2025, Understanding R1-Zero-Like Training."""
     return _center(rewards)[0]
+
+
+# These judge each group by itself, so the trainer gives them one at a time, as it arrives.
+# Any other estimator gets the whole step, for which the trainer waits.
+NEED_ONLY_THEIR_GROUP = (grpo, rloo, drgrpo)
 
 
 def _center(rewards: ArrayLike) -> tuple[NDArray[np.float64], NDArray[np.int64]]:

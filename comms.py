@@ -1,143 +1,74 @@
-"""The protocol between the trainer and its rollout workers. docs/protocol.md is its reference.
-
-examples/one_page.py samples and learns in one process. This is what lets those be on two hosts.
+"""Both ends of the link between a trainer and a rollout worker. docs/protocol.md has the fields.
 
     worker                            trainer
-    Hello ------------------------->
-          <------------------------   Welcome
-          <------------------------   Tensor, Tensor, ..., Weights    for each version
-    Ready ------------------------->                                  after the first
-          <------------------------   Ticket, Ticket, ...
-    Group, or Failed -------------->                                  for each ticket
-          <------------------------   Done, or Refused
+    hello ------------------------->
+          <------------------------   welcome
+          <------------------------   tensor, tensor, ..., weights    for each version
+          <------------------------   tickets
+    group, or failed -------------->                                  for each ticket
+          <------------------------   done, or refused
 
-Bytes from a peer only ever become JSON values and plain numeric arrays. Each side proves that it
-knows the shared secret before anything else is said. After that, each connection has one reading
-and one writing thread, so a slow peer delays nobody else, and heartbeats flow while the rest of
-the process computes. This file needs neither JAX nor the rest of Tandem.
+Bytes from a peer only ever become JSON values and plain numeric arrays. Between hosts TLS carries
+them, keyed by a shared secret, so a peer without it can neither read, alter nor send anything.
+
+This file needs neither JAX nor the rest of Tandem: examples/two_files.py uses it on its own.
 """
 
+import asyncio
 import contextlib
-import hmac
-import itertools
+import functools
+import hashlib
+import ipaddress
 import json
 import math
 import os
 import queue
 import secrets
 import socket
-import struct
+import ssl
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import MISSING, dataclass, fields
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from datetime import datetime
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from zlib_ng.zlib_ng import crc32  # zlib's checksum, at several times the speed
 
-__all__ = ["Client", "Message", "ProtocolError", "RefusedError"]
+with contextlib.suppress(ImportError):
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 
-# NumPy lets go of Python's lock. Each thread holds several times its tensor, so there are not many.
-DELTA_THREADS = min(os.cpu_count() or 1, 16)
+__all__ = ["Client", "Link", "Message", "ProtocolError", "RefusedError", "Server", "Version"]
+
+PROTOCOL = 2  # raise it whenever a message changes its meaning
+OTHER_RELEASE = f"the peer does not speak protocol {PROTOCOL}; install the same Tandem everywhere"
+HANDSHAKE_SECS = 5.0
+MOST_STRANGERS = 64  # connections that may be in their handshake at once
+SHORTEST_SECRET = 32  # characters. Anyone who can connect can test guesses offline.
+DTYPES = ("uint8", "int32", "float32", "bfloat16")
+PIECE = 2**20  # bytes that are written at a time
 
 Arrays = dict[str, np.ndarray]
-_KINDS: dict[str, type] = {}
-
-
-@dataclass_transform()
-class Named:
-    """A dataclass. On the wire its name is the header's "kind", and its fields are the rest."""
-
-    kind: ClassVar[str]
-
-    def __init_subclass__(cls) -> None:
-        cls.kind = cls.__name__.lower().removesuffix("message")
-        _KINDS[cls.kind] = dataclass(cls)
-
-
-# The conversation. A field with a default is optional, and unknown fields are ignored.
-
-
-class Hello(Named):
-    room: int  # the worker is given tickets while it holds fewer episodes than this
-    code: list  # fingerprints of its task and rewards, which must be the trainer's
-    index: int | None = None
-    about: dict | None = None  # more, by which the trainer can tell that something is amiss
-
-
-class Welcome(Named):
-    index: int
-    config: dict  # the run's flags
-    model: dict  # the checkpoint's config.json
-    chat: dict  # its tokenizer and chat template
-    dtype: str
-    seat: int | None = None  # numbers the workers of one host, so that each has its own device
-    began: str | None = None  # when the run did, for chat templates that tell the date
-    understands: list | None = None  # what an older trainer would misread: "branches"
-
-
-class Tensor(Named):
-    name: str
-    arrays: dict  # all its "values", or the "values" that changed and the "gaps" between them
-    crc32: int | None = None  # of the result of those changes
-
-
-class WeightsMessage(Named):
-    version: int  # the tensors so far are this version
-    arrays: dict  # empty on the wire; Client fills it with all of them
-
-
-class TicketMessage(Named):
-    ticket: int
-    problem: dict
-    episodes: int
-    temperature: float | int
-    seed: list
-    more: bool = False  # another ticket follows at once
-    progress: dict | None = None  # of the run when this is trained on: global_step and epoch
-
-
-class Ready(Named):
-    devices: Any  # these two are for the log
-    thinking: Any
-
-
-class GroupMessage(Named):
-    ticket: int
-    version: int
-    episodes: list  # none, if the prompt is too long
-    arrays: dict  # the episodes' tokens, mask and logprobs, end to end
-    idle_seconds: float | int = 0
-    prompt_length: int | None = None  # if it is too long
-
-
-class Failed(Named):
-    ticket: int
-    error: Any
-
-
-class Crashed(Named):
-    error: Any
-
-
-class Done(Named):
-    """The run is over."""
-
-
-class Refused(Named):
-    reason: str
+Header = dict[str, Any]  # JSON, with a "kind"
 
 
 class Message(NamedTuple):
-    """Any of those as it travels."""
-
-    header: dict[str, Any]  # JSON, with a "kind"
+    header: Header
     arrays: Arrays = {}
+
+
+class Limits(NamedTuple):
+    """The most bytes in one frame."""
+
+    header: int
+    arrays: int
+
+
+FROM_WORKER = Limits(2**26, 2**28)
+FROM_TRAINER = Limits(2**30, 2**34)
 
 
 class ProtocolError(OSError):
@@ -148,186 +79,284 @@ class RefusedError(OSError):
     """The peer turned us away, or ended the run with an error. Trying again will not help."""
 
 
-def unnamed(message: Named | Message) -> Message:
-    if isinstance(message, Message):
-        return message
-    header = {"kind": message.kind, **vars(message)}
-    return Message(header, header.pop("arrays", {}))
+# Frames:  a length (u32) | the JSON [header, [[name, dtype, shape], ...]] | the arrays' bytes
+# A length of 0, with nothing after it, is a heartbeat.
 
 
-def named(message: Message) -> Any:
-    """Checks a message against its type above, and returns it as that type."""
-    name = message.header["kind"]
-    given = message.header | {"arrays": message.arrays}
-    if name not in _KINDS:
-        raise ProtocolError(f"no such message as {name!a:.40} is expected")
-    values = {}
-    for field in fields(_KINDS[name]):
-        value = given.get(field.name, field.default)
-        kind = field.type
-        if value is MISSING or not (kind is Any or isinstance(value, kind)):  # type: ignore[arg-type]
-            raise ProtocolError(f"bad {name} message: it lacks {field.name!r} of the right type")
-        values[field.name] = value
-    return _KINDS[name](**values)
+def encode(header: Header, arrays: Arrays, limits: Limits) -> list[memoryview]:
+    """The frame's parts. The arrays are not copied."""
+    layout = [(name, array.dtype.name, array.shape) for name, array in arrays.items()]
+    text = json.dumps([header, layout], allow_nan=False).encode()
+    data = [np.ravel(array).view(np.uint8).data for array in arrays.values()]
+    if len(text) > limits.header or sum(map(len, data)) > limits.arrays:
+        raise ValueError(f"the {header['kind']} message is too large; in bytes, it has {limits}")
+    return [memoryview(len(text).to_bytes(4) + text), *data]
 
 
-def patched(old: np.ndarray | None, tensor: Tensor) -> np.ndarray:
-    """The tensor after this message. `old` is not changed, because the sampler may be using it."""
-    if "gaps" not in tensor.arrays:
-        return tensor.arrays["values"]
-    at = np.cumsum(tensor.arrays["gaps"], dtype=np.int64)
-    if old is not None and at[-1] < old.size:
-        new = _buffer(old.nbytes)
-        bits = f"u{old.itemsize}"
-        new[:] = np.ravel(old).view(np.uint8)
-        new.view(bits)[at] = tensor.arrays["values"].view(bits)
-        if crc32(new.data) == tensor.crc32:
-            return new.view(old.dtype).reshape(old.shape)
-    raise ConnectionError(f"{tensor.name} failed its checksum; a full copy is needed")
+def decode(limits: Limits, deliver: Callable[[Message], None]) -> Iterator[Any]:
+    """Yields one buffer after another, for the caller to fill. Sizes are checked before that."""
+    while True:
+        yield (length := bytearray(4))
+        yield (text := bytearray(_within(int.from_bytes(length), limits.header)))
+        if not text:
+            continue
+        header, layout = json.loads(text)
+        arrays = {}
+        left = limits.arrays
+        for name, dtype, shape in layout:
+            if dtype not in DTYPES:
+                raise ValueError(f"an array's dtype must be one of {DTYPES}")
+            data = _aligned(_within(math.prod(map(int, shape)) * np.dtype(dtype).itemsize, left))
+            left -= len(data)
+            arrays[name] = data.view(dtype).reshape(shape)
+            yield data
+        if header["kind"] == "refused":
+            raise RefusedError(header["reason"])
+        deliver(Message(header, arrays))
 
 
-# Frames:  "TNDM", version (u16), header length (u32) | JSON header | the arrays' raw bytes
-# If both sides can, each of those three parts is followed by the CRC-32 of the frame so far.
-
-VERSION = 1
-_PREFIX = struct.Struct("!4sHI")
-_DTYPES = {np.dtype(t).name: np.dtype(t) for t in ("uint8", "int32", "float32", ml_dtypes.bfloat16)}
-# The most bytes in a frame's header, and in its arrays.
-_FROM_STRANGER = (4096, 0)
-_FROM_WORKER = (2**26, 2**28)
-_FROM_TRAINER = (2**27, 2**34)
+def _within(size: int, limit: int) -> int:
+    if not 0 <= size <= limit:
+        raise ValueError(f"{size} bytes are over the limit of {limit}")
+    return size
 
 
-def _encode(message: Message, checked: bool = False) -> Iterable[bytes | memoryview]:
-    """The frame in pieces. The arrays are not copied."""
-    described = [[name, array.dtype.name, array.shape] for name, array in message.arrays.items()]
-    header = json.dumps(message.header | {"arrays": described}, allow_nan=False).encode()
-    arrays: list[Any] = [np.ravel(array).view(np.uint8).data for array in message.arrays.values()]
-    crc = 0
-    for part in ([_PREFIX.pack(b"TNDM", VERSION, len(header))], [header], arrays):
-        for piece in part:
-            yield piece
-            crc = crc32(piece, crc) if checked else 0
-        yield crc.to_bytes(4) if checked else b""
-
-
-def _decode(read: Callable[[int], np.ndarray], limits: tuple[int, int], checked: bool) -> Message:
-    """Parses one frame from `read(n)`, which returns n bytes. Sizes are checked before reading."""
-    crc = 0
-
-    def part(*sizes: int) -> list[np.ndarray]:
-        nonlocal crc
-        pieces = [read(size) for size in sizes]
-        if checked:
-            for piece in pieces:
-                crc = crc32(piece.data, crc)
-            if read(4).tobytes() != crc.to_bytes(4):
-                raise ConnectionError("a frame was damaged on its way")
-        return pieces
-
-    magic, version, size = _PREFIX.unpack(part(_PREFIX.size)[0].data)
-    if magic != b"TNDM":
-        raise ProtocolError("the peer does not speak Tandem's protocol")
-    if version != VERSION:
-        raise ProtocolError(f"protocol version {version} met {VERSION}; install the same Tandem")
-    if size > limits[0]:
-        raise ProtocolError(f"a header of {size} bytes is over the limit of {limits[0]}")
-    try:
-        text = part(size)[0].tobytes().decode()
-        header = json.loads(text, parse_constant=_finite, parse_float=_finite)
-        described = [(n, _DTYPES[dtype], tuple(shape)) for n, dtype, shape in header.pop("arrays")]
-        plain = (type(n) is int and n >= 0 for *_, shape in described for n in shape)
-        if not isinstance(header["kind"], str) or not all(plain):
-            raise ValueError("the kind or a shape is wrong")
-        sizes = [math.prod(shape) * dtype.itemsize for _, dtype, shape in described]
-        if sum(sizes) > limits[1]:
-            raise ProtocolError(f"the arrays are over the limit of {limits[1]} bytes")
-        raw = zip(described, part(*sizes), strict=True)
-        arrays = {str(name): data.view(dtype).reshape(shape) for (name, dtype, shape), data in raw}
-        return Message(header, arrays)
-    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
-        raise ProtocolError(f"malformed frame: {type(e).__name__}: {e!s:.200}") from None
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text} is not a finite number")
-    return number
-
-
-def _buffer(size: int) -> np.ndarray:
-    """Aligned to 64 bytes, so that JAX on a CPU can use it without a copy."""
+def _aligned(size: int) -> np.ndarray:
+    """Bytes that begin at a multiple of 64, so that JAX on a CPU can use them without a copy."""
     raw = np.empty(size + 64, np.uint8)
     return raw[-raw.ctypes.data % 64 :][:size]
 
 
-# The handshake. Each side makes a nonce, and signs both with the secret.
-
-HANDSHAKE_SECS = 5.0
-_CHECKED = "crc32-"  # starts the nonce of a side that can check frames, so the offer is signed too
+# Weights. Few bfloat16 values change in a step, so those are all that is sent.
 
 
-def secret() -> bytes:
+def difference(old: np.ndarray, new: np.ndarray) -> Arrays:
+    """The values that changed and the gaps between them, or all values if that is smaller."""
+    break_even = new.itemsize / (new.itemsize + 1)
+    # As integers, NaN equals itself and -0.0 differs from 0.0.
+    before, after = (np.ravel(x).view(f"u{x.itemsize}") for x in (old, new))
+    stride = 1009 if new.size > 2**16 else 1  # a sample of a large tensor is enough to tell
+    if np.mean(before[::stride] != after[::stride]) >= break_even:
+        return {"values": new}
+    changed = before != after
+    changed[::255] = True  # so that every gap fits in a byte
+    at = np.flatnonzero(changed)
+    return {"gaps": np.diff(at, prepend=0).astype(np.uint8), "values": np.ravel(new)[at]}
+
+
+def patched(old: np.ndarray, change: Arrays) -> np.ndarray:
+    """A copy, because the sampler may still be using the old one."""
+    bits = f"u{old.itemsize}"
+    new = _aligned(old.nbytes).view(bits)
+    new[:] = np.ravel(old).view(bits)
+    new[np.cumsum(change["gaps"], dtype=np.int64)] = change["values"].view(bits)
+    return new.view(old.dtype).reshape(old.shape)
+
+
+class Version:
+    """The weights after some step. Its changes are worked out once, for any number of workers."""
+
+    def __init__(self, number: int, trained: Arrays, before: "Version | None" = None) -> None:
+        """What `trained` leaves out stays as it was `before`. No array may ever be changed."""
+        old = before.tensors if before else {}
+        self.number = number
+        self.follows = before.number if before else None
+        self.trained = trained
+        self.tensors: Arrays = old | trained
+        self.changes = {
+            name: start(asyncio.to_thread(difference, old[name], trained[name]))
+            for name in trained.keys() & old.keys()
+        }
+
+
+# Threads. One serves all sockets, so that heartbeats flow while the rest of the process computes.
+
+
+def spawn(function: Callable, *args: Any) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+_loops: dict[str, asyncio.AbstractEventLoop] = {}
+_starting = threading.Lock()
+
+
+def start(coroutine: Coroutine, thread: str = "network") -> Future:
+    """From any thread, runs a coroutine on the one of this name."""
+    with _starting:
+        if thread not in _loops:
+            _loops[thread] = asyncio.new_event_loop()
+            spawn(_loops[thread].run_forever)
+    return asyncio.run_coroutine_threadsafe(coroutine, _loops[thread])
+
+
+# A connection
+
+
+class Link(asyncio.BufferedProtocol):
+    """One end of a connection. Once that is lost, `send` and `receive` raise OSError."""
+
+    def __init__(self, reads: Limits = FROM_WORKER, writes: Limits = FROM_TRAINER) -> None:
+        self.version: int | None = None  # of the weights that were last sent
+        self._writes = writes
+        self._inbox = asyncio.Queue[Message | Exception]()
+        self._buffers = decode(reads, self._inbox.put_nowait)
+        self._unfilled = memoryview(next(self._buffers))
+        self._one_frame_at_a_time = asyncio.Lock()
+        self._has_room = asyncio.Event()
+        self._lost = asyncio.Event()
+        self._heartbeat: asyncio.Task | None = None
+
+    @staticmethod
+    async def accept(sock: socket.socket, **tls: Any) -> "Link":
+        """The trainer's end of a connected socket. Without `tls`, the socket must be private."""
+        return (await asyncio.get_running_loop().connect_accepted_socket(Link, sock, **tls))[1]
+
+    async def send(self, header: Header, arrays: Arrays | None = None) -> None:
+        await self.write(encode(header, arrays or {}, self._writes))
+
+    async def write(self, frame: list[memoryview]) -> None:
+        async with self._one_frame_at_a_time:
+            for part in frame:
+                for at in range(0, len(part), PIECE):
+                    await self._has_room.wait()
+                    if self._lost.is_set() or self.transport.is_closing():
+                        raise ConnectionError("the connection closed")
+                    self.transport.write(part[at : at + PIECE])
+
+    async def send_weights(self, new: Version) -> int:
+        """Only the changes, if the peer has the version before. Returns the bytes that it took."""
+        sent = 0
+        for name, tensor in (new.tensors if self.version is None else new.trained).items():
+            arrays = {"values": tensor}
+            if self.version == new.follows and name in new.changes:
+                arrays = await asyncio.shield(asyncio.wrap_future(new.changes[name]))
+            await self.send({"kind": "tensor", "name": name}, arrays)
+            sent += sum(array.nbytes for array in arrays.values())
+        await self.send({"kind": "weights", "version": new.number})
+        self.version = new.number
+        return sent
+
+    async def receive(self) -> Message:
+        if isinstance(news := await self._inbox.get(), Exception):
+            raise news
+        return news
+
+    async def close(self, last_words: Header | None = None) -> None:
+        """With last words it waits a moment for the peer to hang up, or they might be lost."""
+        if last_words:
+            with contextlib.suppress(OSError):  # which a timeout is too
+                async with asyncio.timeout(HANDSHAKE_SECS):
+                    await self.send(last_words)
+                    await self._lost.wait()
+        if not self._lost.is_set():
+            self.transport.abort()
+        await self._lost.wait()
+
+    def set_timeout(self, seconds: float) -> None:
+        """From now on, a peer that is silent for so long is dropped."""
+        if self._heartbeat:
+            self._heartbeat.cancel()
+        self._heard = time.monotonic()
+        self._heartbeat = asyncio.create_task(self._beat(seconds))
+
+    async def _beat(self, timeout: float) -> None:
+        while not self._lost.is_set():
+            if time.monotonic() > self._heard + timeout:
+                self._inbox.put_nowait(TimeoutError("silent for too long"))
+                self.transport.abort()
+            elif not self._one_frame_at_a_time.locked():
+                self.transport.write(bytes(4))
+            await asyncio.sleep(min(timeout / 5, 1))
+
+    # What asyncio calls. It reads straight into the arrays, and a failure here ends the connection.
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+        self._has_room.set()
+        self.set_timeout(4 * HANDSHAKE_SECS)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._unfilled[: 16 * PIECE]  # OpenSSL counts in 32 bits
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._heard = time.monotonic()
+        self._unfilled = self._unfilled[nbytes:]
+        try:
+            while not self._unfilled:
+                self._unfilled = memoryview(next(self._buffers))
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            raise ProtocolError(f"malformed frame: {error!r:.200}") from None
+
+    def pause_writing(self) -> None:
+        self._has_room.clear()
+
+    def resume_writing(self) -> None:
+        self._has_room.set()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._inbox.put_nowait(error or ConnectionError("the connection closed"))
+        self._lost.set()
+        self._has_room.set()
+
+
+# Who may connect
+
+
+def secret() -> str:
     """TANDEM_TOKEN, or else a file that only this user can read, made on first use."""
     if token := os.environ.get("TANDEM_TOKEN", "").strip():
-        return token.encode()
-    path = user_folder("XDG_CONFIG_HOME", "~/.config") / "token"
+        return token
+    path = Path(
+        os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "tandem/token"
+    )
     if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
             print(secrets.token_hex(32), file=draft, flush=True)
             with contextlib.suppress(FileExistsError):  # the other script was first
                 os.link(draft.name, path)
-    if path.stat().st_mode & 0o077 or not path.read_bytes().strip():
+    if path.stat().st_mode & 0o077 or not path.read_text().strip():
         raise RefusedError(f"{path} is empty or open to other users; delete it, or chmod 600 it")
-    return path.read_bytes().strip()
+    return path.read_text().strip()
 
 
-def user_folder(variable: str, usual: str) -> Path:
-    """Tandem's folder in an XDG one. A container's user may have no home."""
-    path = Path(os.environ.get(variable) or os.path.expanduser(usual), "tandem")
-    if not path.is_absolute():
-        path = Path(tempfile.gettempdir(), f"tandem-{os.getuid()}")
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if path.stat().st_uid != os.getuid():
-        raise RefusedError(f"{path} is another user's; set {variable} to a folder of your own")
-    return path
+@functools.cache
+def _certificate(token: str) -> tuple[bytes, bytes]:
+    """A self-signed certificate and its key, which are the same wherever the secret is."""
+    from cryptography import x509  # a private socket does without it
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    seed = hashlib.scrypt(os.fsencode(token), salt=b"tandem", n=2**14, r=8, p=1, dklen=32)
+    key = Ed25519PrivateKey.from_private_bytes(seed)
+    name = x509.Name.from_rfc4514_string("CN=tandem")
+    valid = datetime(1970, 1, 1), datetime(2200, 1, 1)
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, *valid).sign(key, None)
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return certificate.public_bytes(Encoding.PEM), private
 
 
-def _proof(key: bytes, role: str, nonces: tuple) -> str:
-    """The role is signed too, so that neither side's proof can be played back as the other's."""
-    text = f"{role}:{nonces[0]}:{nonces[1]}"
-    return hmac.new(key, text.encode(errors="replace"), "sha256").hexdigest()
-
-
-def _check_proof(answer: dict[str, Any], expected: str) -> None:
-    if not hmac.compare_digest(ascii(answer.get("proof")), ascii(expected)):
+def tls(side: int, host: str, token: str = "") -> ssl.SSLContext:
+    """Each side shows the secret's certificate, and trusts no other."""
+    token = token or secret()
+    addresses = (ipaddress.ip_address(found[4][0]) for found in socket.getaddrinfo(host, 0))
+    if len(token) < SHORTEST_SECRET and not all(address.is_loopback for address in addresses):
         raise RefusedError(
-            "wrong secret: set TANDEM_TOKEN to the same value on both hosts "
-            "(without it, the secret is the file ~/.config/tandem/token)"
+            f"beyond loopback, the secret needs {SHORTEST_SECRET} characters or more. Make one "
+            "with `openssl rand -hex 32`, and give it to every host as TANDEM_TOKEN"
         )
-
-
-def greet_worker(link: "Link", key: bytes, timeout: float) -> None:
-    nonce = _CHECKED + secrets.token_hex(16)
-    link.write(Message({"kind": "challenge", "nonce": nonce}))
-    answer = link.read().header
-    nonces = nonce, answer.get("nonce")
-    _check_proof(answer, _proof(key, "worker", nonces))
-    proof = _proof(key, "trainer", nonces)
-    link.write(Message({"kind": "proof", "proof": proof, "timeout": timeout}))
-    link.trust(_FROM_WORKER, timeout, nonces)
-
-
-def greet_trainer(link: "Link", key: bytes, checked: bool) -> None:
-    nonces = link.read().header.get("nonce"), (_CHECKED if checked else "") + secrets.token_hex(16)
-    proof = _proof(key, "worker", nonces)
-    link.write(Message({"kind": "proof", "nonce": nonces[1], "proof": proof}))
-    answer = link.read().header
-    _check_proof(answer, _proof(key, "trainer", nonces))
-    link.trust(_FROM_TRAINER, answer.get("timeout") or HANDSHAKE_SECS, nonces)
-
-
-# A connection
+    certificate, key = _certificate(token)
+    context = ssl.SSLContext(side)
+    context.minimum_version = ssl.TLSVersion.TLSv1_3
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_verify_locations(cadata=certificate.decode())
+    with tempfile.NamedTemporaryFile(buffering=0) as file:  # ssl reads a key only from a file
+        file.write(key + certificate)
+        context.load_cert_chain(file.name)
+    return context
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -337,167 +366,129 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def spawn(function: Callable, *args: Any) -> threading.Thread:
-    thread = threading.Thread(target=function, args=args, daemon=True)
-    thread.start()
-    return thread
+# The two ends
 
 
-class Link:
-    """One socket. It fails with OSError if the peer is silent, or stops reading, for too long."""
+class Server:
+    """The trainer's end. It calls `serve(link, host)` for each peer that has the secret."""
 
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.settimeout(HANDSHAKE_SECS)
-        self.socket = sock
-        self.limits = _FROM_STRANGER
-        self.checked = False
-        self.deadline = time.monotonic() + HANDSHAKE_SECS
-        # Iterables, so that what to send can be decided when its turn comes.
-        self.outbox: queue.SimpleQueue[Iterable] = queue.SimpleQueue()
-        self.last_words: list | None = None  # once set, these replace all that is unsent
-        self.writer: threading.Thread | None = None
-
-    def trust(self, limits: tuple[int, int], timeout: float, nonces: tuple) -> None:
-        self.checked = all(str(nonce).startswith(_CHECKED) for nonce in nonces)
-        self.limits = limits
-        self.deadline = math.inf
-        self.socket.settimeout(timeout)
-        self.writer = spawn(self._write_all, timeout / 5)
-
-    def write(self, message: Any) -> None:
-        for rest in _encode(unnamed(message), self.checked):
-            while rest:  # sendall would time out on a slow link that is making progress
-                rest = memoryview(rest)[self.socket.send(rest) :]
-
-    def read(self) -> Message:
-        while True:
-            message = _decode(self.read_bytes, self.limits, self.checked)
-            if message.header["kind"] == "refused":
-                raise RefusedError(str(message.header.get("reason")))
-            if message.header["kind"] != "ping":
-                return message
-
-    def read_bytes(self, size: int) -> np.ndarray:
-        buffer = _buffer(size)
-        rest = buffer.data
-        while rest:
-            if self.deadline < math.inf:
-                self.socket.settimeout(max(self.deadline - time.monotonic(), 1e-6))
-            if not (count := self.socket.recv_into(rest)) or time.monotonic() > self.deadline:
-                raise ConnectionError("the connection closed")
-            rest = rest[count:]
-        return buffer
-
-    def finish(self, *last_words: Any) -> None:
-        self.last_words = list(last_words)
-        self.outbox.put([None])  # wakes the writer, which then finds `last_words`
-
-    def refuse(self, reason: str) -> None:
-        if not self.writer:
-            return self.write(Refused(reason))
-        self.finish(Refused(reason))  # the writer may be in the middle of a frame
-        self.deadline = time.monotonic() + HANDSHAKE_SECS
-        self.read_bytes(self.limits[1])  # until the peer has read it and gone
-
-    def hang_up(self) -> None:
-        """Wakes both threads, from any thread."""
-        self.finish()
-        with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+    def __init__(
+        self, address: str, serve: Callable[[Link, str], Coroutine], log: Callable[[str], None]
+    ) -> None:
+        host, port = split_address(address)
+        self._context = tls(ssl.PROTOCOL_TLS_SERVER, host)
+        self._serve = serve
+        self._log = log
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self._listener = socket.create_server((host, port), family=family, backlog=1024)
+        self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._listener.setblocking(False)
+        self.address = f"{address.rpartition(':')[0]}:{self._listener.getsockname()[1]}"
+        self._accepting = start(self._accept_all())
 
     def close(self) -> None:
-        self.hang_up()
-        if self.writer:
-            self.writer.join()
-        self.socket.close()
+        """Frees the port. Links that are open stay so."""
+        self._accepting.cancel()
+        start(asyncio.sleep(0.01)).result()  # until the loop has let go of the socket
+        self._listener.close()
 
-    def _write_all(self, heartbeat: float) -> None:
-        def next_messages() -> Iterable:
-            with contextlib.suppress(queue.Empty):
-                return self.outbox.get(timeout=heartbeat)
-            return [Message({"kind": "ping"})]
+    async def _accept_all(self) -> None:
+        handshakes = deque[asyncio.Task]()
+        while True:
+            try:
+                sock, (host, *_) = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError as error:
+                self._log(f"cannot accept a worker ({error}); raise `ulimit -n`")
+                await asyncio.sleep(0.1)
+                continue
+            handshakes.append(asyncio.create_task(self._greet(sock, host)))
+            # A real worker answers at once, so it is over before it becomes the oldest.
+            if len(handshakes) > MOST_STRANGERS:
+                handshakes.popleft().cancel()
+            await asyncio.sleep(0)  # a flood must not starve the other links
 
+    async def _greet(self, sock: socket.socket, host: str) -> None:
         try:
-            for message in itertools.chain.from_iterable(iter(next_messages, None)):
-                if self.last_words is not None:
-                    break
-                self.write(message)
-            for message in self.last_words or ():
-                self.write(message)
-            self.socket.shutdown(socket.SHUT_WR)
-        except BaseException as error:  # the reader then fails too, and so the owner hears of it
-            self.hang_up()
-            if not isinstance(error, OSError):
-                raise
+            link = await Link.accept(sock, ssl=self._context, ssl_handshake_timeout=HANDSHAKE_SECS)
+            start(self._serve(link, host))
+        except OSError:
+            self._log(
+                f"refused a peer at {host}. If it is a worker, give it the same TANDEM_TOKEN, "
+                "and install the same Tandem everywhere"
+            )
 
 
 class Client:
     """A worker's end of one connection. `hello` introduces it; `welcome` describes the run.
 
+    The address is HOST:PORT, or fd:N for a private socket that this process has inherited.
     `receive` gives {"kind": "weights", "version"} with every tensor of the model as its arrays,
     {"kind": "tickets", "tickets"}, and at last {"kind": "done"}. It raises RefusedError if the
     trainer turns the worker away or fails, and another OSError if it is worth reconnecting.
     """
 
-    def __init__(self, address: str, hello: dict[str, Any], checked: bool = True) -> None:
-        key = secret()
-        self.has_weights = False
-        self._link = Link(socket.create_connection(split_address(address), HANDSHAKE_SECS))
-        self._inbox: queue.SimpleQueue[Message | BaseException] = queue.SimpleQueue()
-        try:
-            greet_trainer(self._link, key, checked)
-            self.send({"kind": "hello", **hello})
-            self.welcome = self._link.read().header  # or "done", if the run has just ended
-        except BaseException:
-            self._link.close()
-            raise
-        self._reader = spawn(self._read_all)
+    def __init__(self, address: str, hello: Header, token: str = "") -> None:
+        self._inbox = queue.SimpleQueue[Message | Exception]()
+        self._link = start(self._connect(address, token)).result()
+        self.send({"kind": "hello", "protocol": PROTOCOL, **hello})
+        start(self._listen())
+        self.welcome = self.receive().header  # or "done", if the run has just ended
 
-    def send(self, header: Any, arrays: Arrays | None = None) -> None:
-        """Takes a header and its arrays, or a named message. Returns at once, from any thread."""
-        message = Message(header, arrays or {}) if isinstance(header, dict) else unnamed(header)
-        next(iter(_encode(message)))  # so that it is the caller who gets any error
-        self._link.outbox.put([message])
+    def send(self, header: Header, arrays: Arrays | None = None) -> None:
+        """Returns at once, from any thread. A message that cannot be sent raises ValueError."""
+        start(self._link.write(encode(header, arrays or {}, FROM_WORKER)))
 
-    def receive(self, wait: bool = True) -> Message | None:
+    def receive(self, wait: bool = True) -> Any:
+        """A Message; or, if there is none and it is not to wait, None."""
         if not wait and self._inbox.empty():
             return None
-        if isinstance(item := self._inbox.get(), BaseException):
-            raise item
-        return item
+        if isinstance(news := self._inbox.get(), Exception):
+            raise news
+        return news
 
-    def close(self, *last_words: Crashed) -> None:
-        if last_words:
-            self._link.finish(*last_words)
-            self._reader.join(HANDSHAKE_SECS)
-        self._link.hang_up()
-        self._reader.join()
+    def close(self) -> None:
+        start(self._link.close()).result()
 
-    def _read_all(self) -> None:
-        tensors: dict[str, Future[np.ndarray]] = {}
-        cores = ThreadPoolExecutor(DELTA_THREADS)
-        tickets = []
+    @staticmethod
+    async def _connect(address: str, token: str) -> Link:
+        link = Link(FROM_TRAINER, FROM_WORKER)
+        connect = functools.partial(asyncio.get_running_loop().create_connection, lambda: link)
+        if address.startswith("fd:"):
+            await connect(sock=socket.socket(fileno=int(address.removeprefix("fd:"))))
+            return link
+        host, port = split_address(address)
+        context = await asyncio.to_thread(tls, ssl.PROTOCOL_TLS_CLIENT, host, token)
         try:
-            while (message := self._link.read()).header["kind"] != "done":
-                if message.header["kind"] not in _KINDS:  # the trainer may be newer
-                    continue
-                match named(message):
-                    case Tensor(name) as tensor:
-                        old = tensors[name].result() if name in tensors else None
-                        tensors[name] = cores.submit(patched, old, tensor)
-                    case WeightsMessage():
-                        whole = {name: tensor.result() for name, tensor in tensors.items()}
-                        self.has_weights = True
-                        self._inbox.put(Message(message.header, whole))
-                    case TicketMessage(more=more):
-                        tickets.append(message.header)
-                        if not more:  # tickets that were issued together start together
-                            self._inbox.put(Message({"kind": "tickets", "tickets": tickets}))
-                            tickets = []
+            await asyncio.wait_for(connect(host, port, ssl=context), 2 * HANDSHAKE_SECS)
+        except ssl.SSLCertVerificationError:
+            raise RefusedError(
+                "wrong secret: set TANDEM_TOKEN to the same value on both hosts "
+                "(without it, the secret is the file ~/.config/tandem/token)"
+            ) from None
+        except ssl.SSLError as error:
+            raise ProtocolError(f"{OTHER_RELEASE} ({error.reason})") from None
+        return link
+
+    async def _listen(self) -> None:
+        tensors: Arrays = {}
+        patching: dict[str, asyncio.Task] = {}  # on other threads, while more tensors arrive
+        try:
+            while (message := await self._link.receive()).header["kind"] != "done":
+                match message:
+                    case {"kind": "tensor", "name": name}, {"gaps": _} as change:
+                        work = asyncio.to_thread(patched, tensors[name], change)
+                        patching[name] = asyncio.create_task(work)
+                    case {"kind": "tensor", "name": name}, {"values": values}:
+                        tensors[name] = values
+                    case {"kind": "weights"}, _:
+                        for name in list(patching):
+                            tensors[name] = await patching.pop(name)
+                        self._inbox.put(Message(message.header, dict(tensors)))
+                    case header, _:
+                        if "timeout" in header:
+                            self._link.set_timeout(header["timeout"])
+                        self._inbox.put(message)
             self._inbox.put(message)
-        except BaseException as error:
+        except Exception as error:
             self._inbox.put(error)
-        finally:
-            cores.shutdown(cancel_futures=True)
-            self._link.close()
+        await self._link.close()

@@ -15,10 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from tandem_rl.addons.replies import KNOWN_MARKERS
 from tandem_rl.addons.tools import parsing
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.hub.replies import KNOWN_MARKERS
 from tandem_rl.rewards import numeric_answer
 from tandem_rl.tasks import problems
 

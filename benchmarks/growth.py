@@ -50,8 +50,7 @@ def slow_tool(base: dict[str, Any], cache: str) -> None:
 def long_episode(base: dict[str, Any], cache: str) -> None:
     import trainer_worker
     from tandem_rl import config, episode
-    from tandem_rl.hub import pretrained
-    from tandem_rl.model import devices
+    from tandem_rl.engine import devices, pretrained
     from tandem_rl.run import metrics
 
     devices.prepare()

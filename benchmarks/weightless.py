@@ -14,9 +14,8 @@ import synthetic
 from watch import ROOT, write_rows
 
 from tandem_rl.config import Config
-from tandem_rl.hub.pretrained import Pretrained
-from tandem_rl.model import decoder, devices
-from tandem_rl.sampling import generation, sampler
+from tandem_rl.engine import decoder, devices, generation, sampler
+from tandem_rl.engine.pretrained import Pretrained
 from tandem_rl.tasks import builtin_problems
 
 

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rollout_worker import Worker
 from tandem_rl import flags
 from tandem_rl.config import LOCAL
-from tandem_rl.model import devices
+from tandem_rl.engine import devices
 from trainer_worker import Trainer
 
 RESTARTS = 10
@@ -68,8 +68,9 @@ def main() -> None:
     parser.add_argument("--listen", default="0.0.0.0:7700")
     parser.add_argument("trainer_flags", nargs="+")
     args = parser.parse_args()
-    config, typed = flags.parse(args.trainer_flags, None)
-    token = os.environ.get("TANDEM_TOKEN") or sys.exit("set TANDEM_TOKEN to a long random secret")
+    typed = flags.parse(args.trainer_flags, None)
+    config = flags.configure(typed)
+    token = os.environ.get("TANDEM_TOKEN") or sys.exit("set TANDEM_TOKEN=$(openssl rand -hex 32)")
 
     ray.init(runtime_env={"env_vars": {"TANDEM_TOKEN": token}})
     print("waiting for Ray to find room for the trainer and the workers", flush=True)

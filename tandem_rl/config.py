@@ -1,26 +1,25 @@
-"""Every setting, once: its flag, default and help, and who may set or change it."""
+"""Every setting, once: its flag, type, default and help, and who may set or change it."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-FIXED = "fixed"
-FREE = "free"
-LOCAL = "local"
-OFFLINE = "offline"
-SCOPES = {
-    FIXED: "the trainer's flags that shape what is learned, and cannot change when a run resumes",
-    FREE: "the trainer's flags that may change when a run resumes",
-    LOCAL: "each process's own flags",
-    OFFLINE: "flags for --evaluate and --score, which need no trainer",
-}
+from msgspec import Meta
 
+FIXED = "the trainer's flags that shape what is learned, and cannot change when a run resumes"
+FREE = "the trainer's flags that may change when a run resumes"
+LOCAL = "each process's own flags"
+OFFLINE = "flags for --evaluate and --score, which need no trainer"
 
-def _flag(
-    default: Any, text: str, scope: str = FIXED, least: float = 0, most: float = math.inf
-) -> Any:
-    return field(default=default, metadata={"help": text, "scope": scope, "range": (least, most)})
-
+# Values beyond these limits, such as a time of over a month, are surely typing mistakes.
+Whole = Annotated[int, Meta(ge=0, lt=2**32)]
+Few = Annotated[int, Meta(ge=0, le=1000)]
+Count = Annotated[int, Meta(ge=1, le=2**16)]
+Length = Annotated[int, Meta(ge=1, le=2**24)]
+Real = Annotated[float, Meta(gt=-1e30, lt=1e30)]
+Amount = Annotated[float, Meta(ge=0, lt=1e30)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Decay = Annotated[float, Meta(ge=0, lt=1)]
+Seconds = Annotated[float, Meta(gt=0, le=2678400)]
 
 # What a trainer's advantages come from. Only a fork, such as those in examples/, changes it.
 #   rewards    of episodes that workers play, judged against their group's
@@ -29,26 +28,11 @@ def _flag(
 LearnsFrom = Literal["rewards", "episodes", "rows"]
 
 HARMLESS_TASKS = ("math", "calculator", "exact")  # a worker takes these on the trainer's word
-
-_TINY = 1e-30  # as a lower limit: any positive number
-_ALMOST_1 = 1 - 1e-9
-_HUGE = 2**16  # a larger count is surely a typing mistake
-_MONTH = 31 * 86400  # and so is a longer time
+OBJECT = "<object>:"  # begins the name of a dataset, task or reward that was passed in Python
 
 
-class Given(str):
-    """A dataset, task or reward that was passed in Python. Only its name is stored or sent."""
-
-    value: Any
-
-    @staticmethod
-    def of(value: Any) -> "Given":
-        given = Given(f"<object>:{getattr(value, '__name__', type(value).__name__)}")
-        given.value = value
-        return given
-
-    def __deepcopy__(self, memo: object) -> str:
-        return str(self)
+def _flag(default: Any, text: str, scope: str = FIXED) -> Any:
+    return field(default=default, metadata={"help": text, "scope": scope})
 
 
 @dataclass(frozen=True)
@@ -58,11 +42,13 @@ class Config:
         "", "Hugging Face hub name or folder, an adapter's folder, or a run's checkpoint"
     )
     output_dir: str = _flag("", "folder for all results (default: runs/RECIPE)", FREE)
-    max_steps: int = _flag(100, "steps to train; 0 only evaluates", FREE)
-    seed: int = _flag(0, "decides the order of problems and every sample", most=2**32 - 1)
-    save_every_n_steps: int = _flag(50, "steps between checkpoints; 0 saves only at the end", FREE)
-    max_to_keep: int = _flag(2, "checkpoints to keep", FREE, least=1)
-    eval_every_n_steps: int = _flag(0, "steps between evaluations, besides first and last", FREE)
+    max_steps: Whole = _flag(100, "steps to train; 0 only evaluates", FREE)
+    seed: Whole = _flag(0, "decides the order of problems and every sample")
+    save_every_n_steps: Whole = _flag(
+        50, "steps between checkpoints; 0 saves only at the end", FREE
+    )
+    max_to_keep: Length = _flag(2, "checkpoints to keep", FREE)
+    eval_every_n_steps: Whole = _flag(0, "steps between evaluations, besides first and last", FREE)
     export_dtype: Literal["float32", "bfloat16"] = _flag("float32", "precision of model/", FREE)
 
     # Problems. The dataset is FREE because a resumed run checks its content, not its path.
@@ -82,27 +68,25 @@ class Config:
     reward: tuple[str, ...] = _flag(
         (), "FILE.py:function or package.module:function, in place of the task's reward; repeatable"
     )
-    reward_weights: tuple[float, ...] = _flag((), "a weight for each --reward (default: 1 each)")
+    reward_weights: tuple[Real, ...] = _flag((), "a weight for each --reward (default: 1 each)")
     pass_reward: str = _flag("", "name of the reward function whose 1 counts as a pass", FREE)
 
     # Batches
-    batch_size: int = _flag(
-        16, "problems per step, each played as one group of episodes", least=1, most=_HUGE
-    )
-    mini_batch_size: int | None = _flag(None, "groups per update (default: --batch_size)", least=1)
-    num_generations: int = _flag(8, "episodes per group", least=1, most=_HUGE)
-    train_micro_batch_size: int | None = _flag(
-        None, "most episodes per forward pass; it changes memory use only", FREE, least=1
+    batch_size: Count = _flag(16, "problems per step, each played as one group of episodes")
+    mini_batch_size: Count | None = _flag(None, "groups per update (default: --batch_size)")
+    num_generations: Count = _flag(8, "episodes per group")
+    train_micro_batch_size: Length | None = _flag(
+        None, "most episodes per forward pass; it changes memory use only", FREE
     )
 
     # AdamW
-    learning_rate: float = _flag(1e-6, "peak learning rate")
-    adam_b1: float = _flag(0.9, "decay of the gradient's running mean", most=_ALMOST_1)
-    adam_b2: float = _flag(0.999, "decay of the squared gradient's running mean", most=_ALMOST_1)
-    adam_eps: float = _flag(1e-8, "added to AdamW's denominator", least=_TINY)
-    weight_decay: float = _flag(0.0, "decoupled decay of every trained weight")
-    max_grad_norm: float = _flag(1.0, "clip the gradient to this norm; 0 does not clip")
-    warmup_steps: int = _flag(0, "steps over which the learning rate rises to its peak")
+    learning_rate: Amount = _flag(1e-6, "peak learning rate")
+    adam_b1: Decay = _flag(0.9, "decay of the gradient's running mean")
+    adam_b2: Decay = _flag(0.999, "decay of the squared gradient's running mean")
+    adam_eps: Positive = _flag(1e-8, "added to AdamW's denominator")
+    weight_decay: Amount = _flag(0.0, "decoupled decay of every trained weight")
+    max_grad_norm: Amount = _flag(1.0, "clip the gradient to this norm; 0 does not clip")
+    warmup_steps: Whole = _flag(0, "steps over which the learning rate rises to its peak")
     lr_schedule: Literal["constant", "cosine"] = _flag("constant", "learning rate after warm-up")
 
     # The objective
@@ -112,92 +96,91 @@ class Config:
     policy_loss: Literal["ppo", "gspo", "cispo"] = _flag(
         "ppo", "clip each token's ratio; each episode's; or each token's weight"
     )
-    epsilon: float = _flag(0.2, "the probability ratio is clipped at 1 - epsilon", most=1)
-    epsilon_high: float | None = _flag(
+    epsilon: Annotated[float, Meta(ge=0, le=1)] = _flag(
+        0.2, "the probability ratio is clipped at 1 - epsilon"
+    )
+    epsilon_high: Amount | None = _flag(
         None, "the ratio is also clipped at 1 + this (default: --epsilon)"
     )
-    max_importance_weight: float = _flag(2.0, "cap on the correction for old samplers", least=1)
-    beta: float = _flag(0.0, "weight of the KL penalty toward the original model")
+    max_importance_weight: Annotated[float, Meta(ge=1, le=1e38)] = _flag(
+        2.0, "cap on the correction for old samplers"
+    )
+    beta: Amount = _flag(0.0, "weight of the KL penalty toward the original model")
     loss_agg_mode: Literal[
         "token-mean", "sequence-mean-token-mean", "sequence-mean-token-scale"
     ] = _flag(
         "token-mean", "average over tokens; over each episode first; or over the length limit"
     )
-    max_staleness: int = _flag(
-        1, "most versions by which a worker may lag; 0 is synchronous", FREE, most=1000
-    )
-    dynamic_sampling: int = _flag(
-        0, "a group whose rewards tie gets another problem, up to this many times", most=1000
+    max_staleness: Few = _flag(1, "most versions by which a worker may lag; 0 is synchronous", FREE)
+    dynamic_sampling: Few = _flag(
+        0, "a group whose rewards tie gets another problem, up to this many times"
     )
     overlong_filter: bool = _flag(False, "an episode that hits a limit gets at most 0, and no loss")
 
     # Episodes
-    temperature: float = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
-    max_prompt_length: int = _flag(
-        1024, "most tokens in a prompt; longer ones are skipped", least=1
+    temperature: Amount = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
+    max_prompt_length: Length = _flag(1024, "most tokens in a prompt; longer ones are skipped")
+    max_response_length: Length = _flag(
+        1024, "most tokens after the prompt, in an episode's first branch"
     )
-    max_response_length: int = _flag(
-        1024, "most tokens after the prompt, in an episode's first branch", least=1, most=2**24
-    )
-    max_turns: int = _flag(10, "most replies per episode", least=1)
+    max_turns: Length = _flag(10, "most replies per episode")
     enable_thinking: bool = _flag(
         False, "tell the chat template to let the model think; a worker's own flag wins"
     )
     tool_format: Literal["auto", "function"] = _flag(
         "auto", "auto: the chat template's own form, if any; function: <function=NAME> blocks"
     )
-    step_timeout_secs: float = _flag(
-        300.0, "time limit on one call of a task's reset or step", FREE, _TINY, _MONTH
+    step_timeout_secs: Seconds = _flag(
+        300.0, "time limit on one call of a task's reset or step", FREE
     )
-    episode_timeout_secs: float = _flag(3600.0, "time limit on an episode", FREE, _TINY, _MONTH)
-    reward_timeout_secs: float = _flag(600.0, "time limit on a reward call", FREE, _TINY, _MONTH)
+    episode_timeout_secs: Seconds = _flag(3600.0, "time limit on an episode", FREE)
+    reward_timeout_secs: Seconds = _flag(600.0, "time limit on a reward call", FREE)
 
     # The trainer's placement and precision
     listen: str = _flag("", "HOST:PORT for workers (default: 127.0.0.1:7700, or a free port)", FREE)
-    local_workers: int = _flag(1, "rollout workers to start on this machine", FREE, most=1024)
-    heartbeat_timeout_secs: float = _flag(
-        20.0, "a peer that is silent this long is dead", FREE, 0.5, _MONTH
+    local_workers: Few = _flag(1, "rollout workers to start on this machine", FREE)
+    heartbeat_timeout_secs: Annotated[float, Meta(ge=0.5, le=2678400)] = _flag(
+        20.0, "a peer that is silent this long is dead", FREE
     )
     dtype: Literal["auto", "float32", "bfloat16"] = _flag(
         "auto", "precision of the forward pass; auto: bfloat16 if the accelerator has it", FREE
     )
-    lora_rank: int = _flag(0, "train LoRA adapters of this rank; 0 trains every weight")
-    lora_alpha: float | None = _flag(
-        None, "LoRA's scale is alpha / rank (default: twice the rank)", least=_TINY
+    lora_rank: Whole = _flag(0, "train LoRA adapters of this rank; 0 trains every weight")
+    lora_alpha: Positive | None = _flag(
+        None, "LoRA's scale is alpha / rank (default: twice the rank)"
     )
     coordinator: str = _flag("", "HOST:PORT of trainer process 0, or auto to detect it", FREE)
-    num_processes: int | None = _flag(None, "trainer processes, with --coordinator", FREE, least=1)
-    process_id: int | None = _flag(None, "this trainer process, with --coordinator", FREE)
+    num_processes: Count | None = _flag(None, "trainer processes, with --coordinator", FREE)
+    process_id: Whole | None = _flag(None, "this trainer process, with --coordinator", FREE)
 
     # Each process's own
     platform: Literal["auto", "cpu", "gpu", "tpu"] = _flag("auto", "kind of device", LOCAL)
-    mesh_fsdp: int | None = _flag(
-        None, "devices to shard over (default: a trainer's free ones, or 1)", LOCAL, least=1
+    mesh_fsdp: Count | None = _flag(
+        None, "devices to shard over (default: a trainer's free ones, or 1)", LOCAL
     )
-    memory_gb: float | None = _flag(
+    memory_gb: Positive | None = _flag(
         None,
         "GB that one device offers this process and its local workers (default: 0.9 of a GPU)",
         LOCAL,
-        least=_TINY,
     )
     attention: Literal["auto", "fused", "plain"] = _flag(
         "auto", "fused: cuDNN's on a GPU, XLA's elsewhere; auto: fused if the GPU can run it", LOCAL
     )
     trainer: str = _flag("127.0.0.1:7700", "HOST:PORT of a worker's trainer", LOCAL)
-    worker_index: int | None = _flag(None, "names a worker and selects its device", LOCAL)
-    decode_slots: int = _flag(64, "most episodes that a worker decodes at once", LOCAL, 1, _HUGE)
-    reward_workers: int = _flag(
-        1, "processes that run --reward functions; in each, plain calls take turns", LOCAL, 1, 1024
-    )
-    connect_timeout_secs: float = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
+    worker_index: Whole | None = _flag(None, "names a worker and selects its device", LOCAL)
+    decode_slots: Count = _flag(64, "most episodes that a worker decodes at once", LOCAL)
+    reward_workers: Count = _flag(1, "helper processes that run --reward functions", LOCAL)
+    connect_timeout_secs: Amount = _flag(1800.0, "how long a worker waits for a trainer", LOCAL)
     sandbox: bool = _flag(True, "--no-sandbox runs the swe task's commands unconfined", LOCAL)
     swe_images: str = _flag("", "folder of unpacked images, which tandem-images fills", LOCAL)
 
     # Without a trainer
     evaluate: bool = _flag(False, "play --dataset with --model_id and write eval.json", OFFLINE)
     score: str = _flag("", "episodes.jsonl to score with --model_id, into score.json", OFFLINE)
-    top_p: float = _flag(1.0, "nucleus sampling, for --evaluate", OFFLINE, least=_TINY, most=1)
-    top_k: int = _flag(0, "sample among the k likeliest tokens, for --evaluate", OFFLINE)
+    top_p: Annotated[float, Meta(gt=0, le=1)] = _flag(
+        1.0, "nucleus sampling, for --evaluate", OFFLINE
+    )
+    top_k: Whole = _flag(0, "sample among the k likeliest tokens, for --evaluate", OFFLINE)
 
     @property
     def reward_names(self) -> list[str]:

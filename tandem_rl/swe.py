@@ -1,7 +1,7 @@
 """The public name of the repair add-on's environment."""
 
-from tandem_rl.optional import addon
+from tandem_rl import parts
 
 __all__ = ["RepairEnv"]
 
-RepairEnv = addon("swe").RepairEnv
+RepairEnv = parts.repair_class()

@@ -21,10 +21,10 @@ from helpers import (
     text,
     ticket,
 )
+from tandem_rl.addons.user_code import importing as user_code
 from tokenizers import Tokenizer
 
-from tandem_rl.addons.user_code import importing as user_code
-from tandem_rl.sampling import generation
+from tandem_rl.engine import generation
 from tandem_rl.tasks import Task
 
 

@@ -3,16 +3,16 @@
 import contextlib
 import itertools
 import json
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-from tandem_rl.console import warn
-from tandem_rl.run.metrics import Line
+from tandem_rl.console import Warnings, say
+from tandem_rl.episode import Group
+from tandem_rl.metrics import Line
+from tandem_rl.run import Run
 
 _PANELS = {
     "Reward and held-out accuracy": ("reward", "eval/pass@1"),
@@ -25,24 +25,41 @@ _PANELS = {
 
 
 class Charts:
-    def __init__(self, run: Path, redone_from: int | None) -> None:
-        """TensorBoard is told to forget any earlier record of the steps from `redone_from` on."""
-        self._run = run
-        self._redone_from = redone_from
-        self._failing = set[str]()
-        self._has_board = bool(find_spec("tensorboardX"))
-        self._events: Path | None = None
+    def __init__(self, run: Run) -> None:
+        self._run = run.path
+        self._warnings = Warnings()
         self._drawn_at = time.monotonic()
-
-    def add(self, line: Line) -> None:
-        if self._has_board:
+        self._board: Any = None
+        if find_spec("tensorboardX"):
             with self._optional("TensorBoard's log"):
-                self._to_board(line)
+                from tensorboardX import SummaryWriter
 
-    def draw(self, is_last: bool) -> None:
-        """It takes a second or two, so quick checkpoints do not each get a drawing."""
-        if find_spec("matplotlib") and (is_last or time.monotonic() > self._drawn_at + 60):
-            self._drawn_at = time.monotonic()
+                # It forgets any earlier record of the steps that are to be done again. Its queue
+                # has no limit, or a writer that has died on a full disk would block the run.
+                redone = run.step + 1 if run.step else 0  # step 0 has only an evaluation
+                self._board = SummaryWriter(
+                    str(run.path / "tensorboard"), purge_step=redone, max_queue=0, flush_secs=5
+                )
+
+    def see(self, line: Line, groups: list[Group]) -> None:
+        with self._optional("TensorBoard's log"):
+            for name, value in line.items() if self._board else ():
+                if value is not None and name != "step":
+                    self._board.add_scalar(name.replace("@", "_at_"), value, line["step"])
+        if time.monotonic() > self._drawn_at + 120:  # a drawing takes a second or two
+            self.draw()
+
+    def close(self) -> None:
+        if self._board:
+            with self._optional("TensorBoard's log"):
+                self._board.close()
+        self.draw()
+        if (self._run / "curves.png").exists():
+            say(f"the learning curves are in {self._run / 'curves.png'}")
+
+    def draw(self) -> None:
+        self._drawn_at = time.monotonic()
+        if find_spec("matplotlib"):
             with self._optional("curves.png"):
                 self._draw()
 
@@ -50,36 +67,8 @@ class Charts:
     def _optional(self, what: str) -> Iterator[None]:
         try:
             yield
-            self._failing.discard(what)
         except Exception as error:
-            if what not in self._failing:
-                warn(f"cannot write {what} ({error}); the run goes on")
-            self._failing.add(what)
-            self._events = None  # its last record may be torn, so the next go in a new file
-
-    def _to_board(self, line: Line) -> None:
-        # SummaryWriter is not used: if its thread fails to write, every later call blocks.
-        from tensorboardX.proto.event_pb2 import Event, SessionLog
-        from tensorboardX.record_writer import masked_crc32c
-
-        now = time.time()
-        events = list[Any]()
-        if not self._events:
-            (self._run / "tensorboard").mkdir(exist_ok=True)
-            self._events = self._run / f"tensorboard/events.out.tfevents.{now:.6f}.{os.getpid()}"
-            events.append(Event(wall_time=now, file_version="brain.Event:2"))
-        if self._redone_from is not None:
-            restart = SessionLog(status=SessionLog.START)
-            events.append(Event(wall_time=now, step=self._redone_from, session_log=restart))
-        events.append(Event(wall_time=now, step=line["step"]))
-        for name, value in line.items():
-            if value is not None and name != "step":
-                events[-1].summary.value.add(tag=name.replace("@", "_at_"), simple_value=value)
-        with self._events.open("ab") as file:
-            for data in (event.SerializeToString() for event in events):
-                for part in (len(data).to_bytes(8, "little"), data):
-                    file.write(part + masked_crc32c(part).to_bytes(4, "little"))
-        self._redone_from = None
+            self._warnings.once(f"cannot write {what} ({error}); the run goes on", what)
 
     def _draw(self) -> None:
         from matplotlib.figure import Figure

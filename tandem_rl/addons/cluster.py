@@ -10,6 +10,7 @@ import inspect
 import io
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -22,11 +23,10 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import broadcast_one_to_all
 
-from tandem_rl import signals
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, say
-from tandem_rl.model.placement import Sizes, bucket
-from tandem_rl.model.prefix_tree import Blocks, Layout, MicroBatch, Paths, pad
+from tandem_rl.console import STOP_SIGNALS, UserError, say
+from tandem_rl.engine.placement import Sizes, bucket
+from tandem_rl.engine.prefix_tree import Blocks, Layout, MicroBatch, Paths, pad
 
 _leads: bool | None = None  # None outside `run`
 _turn = threading.Lock()  # held while process 0 announces a call and makes it
@@ -35,6 +35,10 @@ _turn = threading.Lock()  # held while process 0 announces a call and makes it
 def run(config: Config, lead: Callable[[], NoReturn], learner_class: type, *tuples: type) -> None:
     """Joins the other processes. Process 0 calls `lead`, and the others end when it does."""
     global _leads
+    if not re.fullmatch(r"auto|.+:\d+", config.coordinator):
+        raise UserError("--coordinator must be HOST:PORT, such as hostA:7800, or auto")
+    if config.num_processes and (config.process_id or 0) >= config.num_processes:
+        raise UserError("--process_id must be below --num_processes")
     say(f"waiting up to 5 minutes for all trainer processes to meet at {config.coordinator}")
     jax.config.update("jax_enable_preemption_service", False)  # SIGTERM is the trainer's to handle
     # JAX 0.12 deadlocks on CPUs unless the processes' compiled programs are identical. So they must
@@ -57,7 +61,7 @@ def run(config: Config, lead: Callable[[], NoReturn], learner_class: type, *tupl
     if _leads:
         threading.Thread(target=_keep_alive, daemon=True).start()
     else:  # when a whole job is stopped, process 0 needs the others in order to save
-        for number in signals.STOPPING:
+        for number in STOP_SIGNALS:
             signal.signal(number, lambda number, frame: signal.signal(number, signal.SIG_DFL))
     try:
         if _leads:

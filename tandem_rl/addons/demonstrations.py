@@ -9,15 +9,14 @@ import numpy as np
 from tandem_rl.addons.agents import completions
 from tandem_rl.addons.agents.completions import Json
 from tandem_rl.addons.datasets import columns
+from tandem_rl.addons.preview import shortened
 from tandem_rl.addons.tools import parsing, schemas
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, one_line, say, warn
+from tandem_rl.engine.chat import KNOWN_MARKERS, Chat, Messages
 from tandem_rl.episode import Episode
-from tandem_rl.hub.chat import Chat, Messages
-from tandem_rl.hub.replies import KNOWN_MARKERS
-from tandem_rl.run.preview import shortened
-from tandem_rl.tasks.problems import Problems
-from tandem_rl.tasks.task import Task, with_system
+from tandem_rl.problems import Problems
+from tandem_rl.tasks import Task, with_system
 
 
 def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
@@ -52,7 +51,7 @@ def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
             messages, tools = read(chat, c, rows[number])
             chat.rendered(messages, tools)  # the template may refuse them
             if messages[-1].get("tool_calls"):  # which that leaves out
-                chat.as_written(messages[-1])
+                as_written(chat, messages[-1])
             usable.append(number)
         except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
             first = first or (
@@ -88,10 +87,20 @@ def _without_nulls(value: Any) -> Any:
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
+def as_written(chat: Chat, message: Json) -> str | None:
+    """What the template adds to a prompt for this reply. None, if it changes the prompt too."""
+    asked = [{"role": "user", "content": "Hello"}]
+    opening = chat.render(asked)
+    whole = chat.render(
+        asked + chat.renderable([chat.hidden(message)]), add_generation_prompt=False
+    )
+    return whole.removeprefix(opening) if whole.startswith(opening) else None
+
+
 def as_sampled(chat: Chat, message: Json, before: str) -> list[int]:
     """The tokens that a model would sample to make this reply, its end token included."""
     calls = [call["function"] for call in message.get("tool_calls") or []]
-    text = chat.as_written(message)
+    text = as_written(chat, message)
     # Templates may drop a reply's thinking, and SmolLM3's leaves calls to its content.
     if text is None or not all(call["name"] in text for call in calls):
         written = [f"<tool_call>\n{json.dumps(x, ensure_ascii=False)}\n</tool_call>" for x in calls]

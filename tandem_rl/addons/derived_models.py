@@ -1,67 +1,89 @@
 """A PEFT adapter or a run's checkpoint as a --model_id: its base model, with other weights."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from tandem_rl import parts
 from tandem_rl.addons import lora
 from tandem_rl.console import UserError
-from tandem_rl.hub.pretrained import ADAPTER_FILES, Pretrained
-from tandem_rl.hub.tensor_files import TensorFiles, changed, read_json
+from tandem_rl.engine import pretrained
+from tandem_rl.engine.pretrained import ADAPTER_FILES, MARK, Check, Pretrained
+from tandem_rl.engine.tensor_files import TensorFiles, changed, read_json
 
 
-def open_adapter(model: Pretrained, folder: Path) -> None:
+def read(folder: Path, check_fits: Check) -> Pretrained:
+    is_adapter = (folder / lora.CONFIG).exists()
+    model = (_adapter if is_adapter else _checkpoint)(folder, check_fits)
+    if not (
+        folder / "tokenizer.json"
+    ).exists():  # then it keeps the template that its run was given
+        model.template = flags_of_run(folder).get("template", "")
+    return model
+
+
+def flags_of_run(folder: Path) -> dict[str, Any]:
+    """Of the run that wrote this folder, if one did. The first release kept them only above it."""
+    is_checkpoint = (folder / "state.json").exists()
+    own = read_json(folder / "state.json").get("run") if is_checkpoint else read_json(folder / MARK)
+    if own or not (is_checkpoint or folder.name in ("model", "adapter")):
+        return own or {}
+    run = read_json((folder.parent.parent if is_checkpoint else folder.parent) / "config.json")
+    return run if "dataset_sha256" in run else {}
+
+
+def _adapter(folder: Path, check_fits: Check) -> Pretrained:
     """If the folder holds a whole model too, that is the base."""
-    if not (folder / "config.json").exists():
-        described = read_json(folder / lora.CONFIG)
-        _inherit(model, described.get("base_model_name_or_path"), folder, described.get("revision"))
+    described = read_json(folder / lora.CONFIG)
+    if (folder / "config.json").exists():
+        model = pretrained.read(folder, check_fits)
+    else:
+        base_id = described.get("base_model_name_or_path")
+        model = _base(base_id, described.get("revision"), folder, check_fits)
         if (folder / "tokenizer.json").exists():
             with contextlib.suppress(UserError):  # the base may have no tokenizer
                 model.config["eos_token_id"] = model.chat("none").end_tokens
-            model.folder = folder
-    _merge(model, *lora.read(folder, model.arch))
+            model = replace(model, folder=folder, template="")
     model.files += [folder / name for name in ADAPTER_FILES]
+    return _merged(model, *lora.read(folder, model.arch))
 
 
-def open_checkpoint(model: Pretrained, folder: Path) -> None:
-    run = model.trained_with
+def _checkpoint(folder: Path, check_fits: Check) -> Pretrained:
     stored = TensorFiles(folder)
     if name := changed(folder, read_json(folder / "state.json").get("files", {})):
         raise UserError(f"{folder / name} is damaged; use another checkpoint")
-    if not run:
+    if not (run := flags_of_run(folder)):
         raise UserError(f"{folder} needs its run's config.json, two folders up; put it back")
     exported = folder.parents[1] / "model"
     rank = run["lora_rank"]
     try:
-        _inherit(model, run.get("model_name", run["model_id"]), folder, run.get("revision"))
+        model = _base(
+            run.get("model_name", run["model_id"]), run.get("revision"), folder, check_fits
+        )
     except UserError:
         if rank or not exported.is_dir():
             raise
-        _inherit(model, str(exported), folder)  # only its config and tokenizer are needed
-    if rank:
-        adapters = dict(stored.each(lora.shapes(model.arch, rank), "master/"))
-        _merge(model, adapters, (run["lora_alpha"] or 2 * rank) / rank)
-    else:
-        model.tensors = lambda: stored.each(model.arch.shapes(), "master/")
+        model = pretrained.read(exported, check_fits)  # only its config and tokenizer are needed
     model.files += stored.paths
+    if not rank:
+        return replace(model, tensors=lambda: stored.each(model.arch.shapes(), "master/"))
+    adapters = dict(stored.each(lora.shapes(model.arch, rank), "master/"))
+    return _merged(model, adapters, (run["lora_alpha"] or 2 * rank) / rank)
 
 
-def _inherit(
-    model: Pretrained, base_id: str | None, near: Path, revision: str | None = None
-) -> None:
+def _base(base_id: str | None, revision: str | None, near: Path, check_fits: Check) -> Pretrained:
     """A relative path was typed in some folder above `near`, most likely."""
     if not base_id:
         raise UserError(f"{near} does not name its base model; set base_model_name_or_path")
     nearby = (p / base_id for p in (*near.parents, Path()) if (p / base_id).is_dir())
     try:
-        base = Pretrained(str(next(nearby, base_id)), revision, model.check_fits)
+        return parts.model(str(next(nearby, base_id)), revision, check_fits)
     except (UserError, RecursionError) as error:
         raise UserError(f"{near} needs its base model: {error!s:.900}") from None
-    for name in ("folder", "config", "is_multimodal", "tensors", "files"):
-        setattr(model, name, getattr(base, name))
 
 
-def _merge(model: Pretrained, adapters: dict[str, np.ndarray], scale: float) -> None:
-    base = model.tensors
-    model.tensors = lambda: lora.merged(base(), adapters, scale)
+def _merged(base: Pretrained, adapters: dict[str, np.ndarray], scale: float) -> Pretrained:
+    return replace(base, tensors=lambda: lora.merged(base.tensors(), adapters, scale))

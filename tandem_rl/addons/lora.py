@@ -1,16 +1,16 @@
 """LoRA adapters (Hu et al. 2021): every projection W acts as W + scale * B @ A."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from tandem_rl.console import UserError
-from tandem_rl.hub.pretrained import ADAPTER_FILES, MARK, Pretrained
-from tandem_rl.hub.tensor_files import TensorFiles, Tensors, read_json, write_tensors
-from tandem_rl.model.families import PROJECTIONS, Architecture, Shapes
-from tandem_rl.run import files
-from tandem_rl.run.folder import RunFolder
+from tandem_rl.engine.families import PROJECTIONS, Architecture, Shapes
+from tandem_rl.engine.pretrained import ADAPTER_FILES, Pretrained
+from tandem_rl.engine.tensor_files import TensorFiles, Tensors, read_json, write_tensors
+from tandem_rl.run import Run
 
 WEIGHTS, CONFIG = ADAPTER_FILES
 # PEFT's options that change what the stored matrices mean.
@@ -76,14 +76,12 @@ def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float
     return {name: tensor.astype(np.float32) for name, tensor in adapters}, scale
 
 
-def export(
-    run: RunFolder, adapters: dict[str, np.ndarray], base: Pretrained, scale: float
-) -> Tensors:
-    """Writes a run's adapter/, and returns the merged weights for its model/."""
-    with files.atomically(run.export_folder("adapter"), [*ADAPTER_FILES, MARK]) as draft:
-        write(draft, adapters, base, scale)
-        files.write_json(draft / MARK, run.record)
-    return merged(base.tensors(), adapters, scale)
+def export(run: Run, adapters: dict[str, np.ndarray], base: Pretrained) -> Callable[[], Tensors]:
+    """Writes a run's adapter/, and returns what gives the merged weights for its model/."""
+    scale = run.config.lora_scale
+    own = {name: adapters[name] for name in shapes(base.arch, run.config.lora_rank)}
+    run.export("adapter", lambda folder: write(folder, own, base, scale))
+    return lambda: merged(base.tensors(), own, scale)
 
 
 def write(folder: Path, adapters: dict[str, np.ndarray], base: Pretrained, scale: float) -> None:

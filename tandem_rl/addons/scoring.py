@@ -7,14 +7,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+from tqdm import tqdm
 
+from tandem_rl import parts
 from tandem_rl.config import Config
-from tandem_rl.console import UserError, progress, warn
+from tandem_rl.console import UserError, warn
+from tandem_rl.engine import decoder, devices, prefix_tree
+from tandem_rl.engine.placement import Model, Weights
 from tandem_rl.episode import FORMAT, Episode, rebuilt
-from tandem_rl.hub.pretrained import Pretrained
-from tandem_rl.model import decoder, devices, prefix_tree
-from tandem_rl.model.placement import Model, Weights
-from tandem_rl.run.metrics import Line, Metrics
+from tandem_rl.metrics import Line, Metrics
 
 
 def logprobs(
@@ -76,13 +77,13 @@ def score(config: Config) -> Line:
     """How likely this model finds recorded episodes, and what reward it would have earned."""
     path = Path(config.score)
     temperature = recorded_temperature(path)
-    source = Pretrained(config.model_id)
+    source = parts.model(config.model_id)
     model = decoder.build(
         source.arch, devices.mesh_for(config, config.worker_index or 0), "tokens", config
     )
     weights = decoder.load(model, source.tensors())
 
-    log = iter(progress(read_log(path, model.arch.vocabulary), unit="episode"))
+    log = iter(tqdm(read_log(path, model.arch.vocabulary), unit="episode", disable=None))
     metrics = Metrics()
     log_weights = []
     earned = []

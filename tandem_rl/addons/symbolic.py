@@ -1,13 +1,14 @@
 """Gold answers that are not plain numbers, such as \\sqrt{3}, are graded by math-verify."""
 
 import functools
+import operator
 import re
 from importlib.util import find_spec
 from typing import Any
 
-from tandem_rl.addons.user_code.pool import Pool
+from tandem_rl.addons.grader import Answer, gold_text, is_plain
+from tandem_rl.addons.helpers import Helpers
 from tandem_rl.console import UserError
-from tandem_rl.rewards.numeric import Answer, gold_text
 
 NEEDS_EXTRA = "needs math-verify: install Tandem's math extra"
 # Prose; a spreadsheet's (5), 5-, #DIV/0! and n/a; and numbers as other countries write them.
@@ -15,6 +16,7 @@ _NOT_MATH = re.compile(
     r"(?<![\\A-Za-z])(?:[A-Za-z]{4,}(?![A-Za-z(])|or\b)|^\([\d.]+\)$|\d-$|^#"
     r"|^(?i:nan|n/?a|-?inf|\?)$|^-?\d{1,3}(?:[.'\s]\d{3})+(?:[.,]\d+)?$"
 )
+_helper = Helpers(1)  # it starts when it is first needed, and ends with this process
 
 
 @functools.cache
@@ -33,32 +35,24 @@ def why_ungradable(gold: Any) -> str:
     return "" if _is_installed() else f"{text[-60:]!r} {NEEDS_EXTRA}"
 
 
-class Grader:
-    """For the math task, on an episode's thread."""
-
-    _SPEC = f"{__name__}:same_formula"
-
-    def __init__(self) -> None:
-        if not _is_installed():
-            raise UserError(f"an answer that is a formula {NEEDS_EXTRA}")
-        self._pool = Pool([self._SPEC])
-        self.close = self._pool.close
-
-    def grade(self, answer: Answer, gold: Any, seconds: float) -> float:
-        text = answer.text
-        if answer.marker:
-            formula = text.replace("$", "").strip().rstrip(".")
-            text = rf"\boxed{{{formula}}}"
-        lists = {"prompts": [""], "completions": [text], "answer": [gold]}
-        return self._pool.call(self._SPEC, {"lists": lists, "progress": {}}, seconds)["scores"][0]
+def grade(answer: Answer, gold: Any, seconds: float) -> float:
+    """Without math-verify, a formula is never taken for a gold that is a plain number."""
+    if not _is_installed():
+        if is_plain(gold):
+            return 0.0
+        raise UserError(f"an answer that is a formula {NEEDS_EXTRA}")
+    text = answer.text
+    if answer.marker:
+        formula = text.replace("$", "").strip().rstrip(".")
+        text = rf"\boxed{{{formula}}}"
+    work = operator.methodcaller("__call__", text, gold)
+    return _helper.call(f"{__name__}:same_formula", seconds, work)
 
 
-def same_formula(completions: list[str], answer: list[Any]) -> list[float]:
-    """A reward function. math-verify's time limits need a main thread, so it runs in a helper."""
+def same_formula(reply: str, gold: Any) -> float:
+    """math-verify's time limits need a main thread, so this runs in a helper."""
     from math_verify import parse, verify
 
-    (reply,) = completions
-    (gold,) = answer
     if not (expected := parse(rf"\boxed{{{gold_text(gold).replace('$', '')}}}")):
         raise UserError(f"math-verify cannot read the answer {gold!r:.200}")
-    return [float(verify(expected, parse(reply) or parse(rf"\boxed{{{reply}}}")))]
+    return float(verify(expected, parse(reply) or parse(rf"\boxed{{{reply}}}")))

@@ -11,9 +11,9 @@ from helpers import WINDOWED
 
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.model import attention, decoder, devices, families, prefix_tree
-from tandem_rl.model.placement import Model
-from tandem_rl.model.prefix_tree import Blocks, Paths
+from tandem_rl.engine import attention, decoder, devices, families, prefix_tree
+from tandem_rl.engine.placement import Model
+from tandem_rl.engine.prefix_tree import Blocks, Paths
 
 ARCH = families.read(synthetic.SHAPES["tiny"] | WINDOWED)
 FUSED = Config(attention="fused")

@@ -10,8 +10,8 @@ from helpers import END, SHOP, scripted, text
 from tokenizers import Tokenizer, processors
 
 from tandem_rl.console import UserError
-from tandem_rl.hub import chat_files
-from tandem_rl.hub.chat import Chat
+from tandem_rl.engine import chat_files
+from tandem_rl.engine.chat import Chat
 
 
 def test_text_that_spells_a_control_token_stays_text(tiny):

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem_rl.config import Config
-from tandem_rl.model import decoder, devices, families, placement, prefix_tree
+from tandem_rl.engine import decoder, devices, families, placement, prefix_tree
 
 MODEL = decoder.build(families.read(synthetic.SHAPES["tiny"]), devices.first(), "tokens", Config())
 

@@ -4,7 +4,7 @@ import pytest
 
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.model import devices
+from tandem_rl.engine import devices
 
 
 @pytest.mark.parametrize(

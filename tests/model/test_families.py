@@ -10,13 +10,12 @@ import pytest
 import synthetic
 from helpers import SHOP, call, lines, make_runner, play, script, ticket
 from huggingface_hub import hf_hub_download
+from tandem_rl.addons.user_code import importing as user_code
 
 from tandem_rl.addons.demonstrations import as_sampled
 from tandem_rl.addons.tools import parsing, schemas
-from tandem_rl.addons.user_code import importing as user_code
-from tandem_rl.hub import chat_files
-from tandem_rl.hub.chat import Chat
-from tandem_rl.model import families
+from tandem_rl.engine import chat_files, families
+from tandem_rl.engine.chat import Chat
 
 pytestmark = pytest.mark.peers
 

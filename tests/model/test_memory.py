@@ -19,8 +19,8 @@ import trainer_worker
 from tandem_rl import flags
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
-from tandem_rl.model import devices, families, memory
-from tandem_rl.model.placement import AXIS, Model, bucket
+from tandem_rl.engine import devices, families, memory
+from tandem_rl.engine.placement import AXIS, Model, bucket
 
 CARDS = {"T4": ("7.5", 14e9), "L4": ("8.9", 21.2e9), "H100": ("9.0", 76.4e9)}
 

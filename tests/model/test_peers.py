@@ -22,13 +22,12 @@ from helpers import (
     ticket,
 )
 from safetensors.numpy import load_file, save_file
+from tandem_rl.addons.user_code import importing as user_code
 
 from tandem_rl.addons.tools import schemas
-from tandem_rl.addons.user_code import importing as user_code
-from tandem_rl.hub import chat_files
-from tandem_rl.hub.chat import Chat
-from tandem_rl.hub.pretrained import Pretrained
-from tandem_rl.model import decoder, prefix_tree
+from tandem_rl.engine import chat_files, decoder, prefix_tree
+from tandem_rl.engine.chat import Chat
+from tandem_rl.engine.pretrained import Pretrained
 
 pytestmark = pytest.mark.peers
 

@@ -8,9 +8,8 @@ import synthetic
 from helpers import ROOT, load
 
 from tandem_rl.console import UserError
-from tandem_rl.hub import tensor_files
-from tandem_rl.hub.pretrained import Pretrained
-from tandem_rl.model import families
+from tandem_rl.engine import families, tensor_files
+from tandem_rl.engine.pretrained import Pretrained
 
 
 @pytest.mark.parametrize(
@@ -107,7 +106,8 @@ def test_an_adapter_keeps_its_bases_revision_and_end_tokens(run_here, tmp_path, 
     (commits["old"] / "generation_config.json").write_text('{"eos_token_id": [5, 257]}')
     latest = "old"
     monkeypatch.setattr(
-        "tandem_rl.hub.pretrained._download", lambda _, revision, fits: commits[revision or latest]
+        "tandem_rl.engine.pretrained._download",
+        lambda _, revision, fits: commits[revision or latest],
     )
     run_here(model_id="someone/model", max_steps=1, lora_rank=2)
     latest, adapter = "new", tmp_path / "run/adapter"

@@ -21,7 +21,7 @@ from helpers import (
     ticket,
 )
 
-from tandem_rl.sampling import generation, sampler
+from tandem_rl.engine import generation, sampler
 
 
 def tokens_of(groups):

@@ -29,9 +29,8 @@ from safetensors.numpy import load_file
 
 import trainer_worker
 from tandem_rl.config import Config
-from tandem_rl.model import placement, prefix_tree
-from tandem_rl.sampling import generation
-from tandem_rl.sampling.cache import empty
+from tandem_rl.engine import generation, placement, prefix_tree
+from tandem_rl.engine.cache import empty
 
 UNEVEN = "--batch_size 3 --num_generations 5 --max_staleness 0 --adam_eps 1e-4 --beta 0.1".split()
 WORKER = "--reward", DIGITS, "--trainer"
@@ -139,10 +138,10 @@ SHARDED_PATHS = """
 import jax, numpy as np, synthetic
 from helpers import WINDOWED
 from tandem_rl.config import Config
-from tandem_rl.model import attention
-from tandem_rl.model import devices
-from tandem_rl.model import families
-from tandem_rl.model.placement import Model
+from tandem_rl.engine import attention
+from tandem_rl.engine import devices
+from tandem_rl.engine import families
+from tandem_rl.engine.placement import Model
 
 config = Config(attention="fused")
 for heads, kv_heads in (8, 4), (6, 2):  # the devices divide them, or neither

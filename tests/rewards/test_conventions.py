@@ -4,8 +4,8 @@ import json
 
 import pytest
 from helpers import PLUGINS, scripted
-
 from tandem_rl.addons.user_code import importing
+
 from tandem_rl.console import UserError
 from trainer_worker import Trainer
 

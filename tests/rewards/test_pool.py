@@ -10,8 +10,8 @@ from concurrent import futures
 import psutil
 import pytest
 from helpers import OPEN, lines, make_runner, play, script, scripted, ticket
-
 from tandem_rl.addons.user_code import in_process
+
 from tandem_rl.tasks import calls
 
 

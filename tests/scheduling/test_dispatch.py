@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 from helpers import OPEN, make_episode, until
 from proxy import Proxy
-from test_comms import HELLO, frame
-
-import comms
-from comms import Message, RefusedError
-from tandem_rl import episode
 from tandem_rl.addons.user_code import importing as user_code
-from tandem_rl.config import Config
-from tandem_rl.console import UserError
 from tandem_rl.joining import Connection
 from tandem_rl.scheduling import dispatch
 from tandem_rl.scheduling import server as serving
 from tandem_rl.scheduling.tickets import Tickets
 from tandem_rl.scheduling.weights import Publisher
+from test_comms import HELLO, frame
+
+import comms
+from comms import Message, RefusedError
+from tandem_rl import episode
+from tandem_rl.config import Config
+from tandem_rl.console import UserError
 from tandem_rl.tasks import problems
 
 

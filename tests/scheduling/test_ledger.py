@@ -8,7 +8,6 @@ from helpers import lines_run
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-
 from tandem_rl.scheduling.ledger import Ledger
 
 BATCH, STEPS = 2, 5

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from tandem_rl.scheduling import weights
 
 import comms
-from tandem_rl.scheduling import weights
 
 
 @pytest.mark.parametrize("dtype, bits", [(ml_dtypes.bfloat16, np.uint16), (np.float32, np.uint32)])

@@ -11,13 +11,13 @@ import time
 from typing import Any, NamedTuple
 
 from tandem_rl.addons.agents import completions
+from tandem_rl.addons.agents.background import Background
 from tandem_rl.addons.agents.completions import Json, Request, RequestError
 from tandem_rl.addons.agents.endpoint import Endpoint
-from tandem_rl.addons.background import Background
 from tandem_rl.addons.tools import environments, parsing
 from tandem_rl.console import described
-from tandem_rl.hub.chat import Messages
-from tandem_rl.tasks.task import Continuation, EpisodeState, NewContext, Task, Turn
+from tandem_rl.engine.chat import Messages
+from tandem_rl.tasks import Continuation, EpisodeState, NewContext, Task, Turn
 
 Told = Messages | NewContext | Continuation
 
@@ -176,13 +176,10 @@ class _Session:
     def _limit(self) -> RequestError:
         """Every ending is told as the one error that no agent library retries."""
         c = self._state.config
-        episode = self._state.episode
-        most = c.max_prompt_length
-        if episode.sampled:
-            most = c.max_response_length + (most if episode.branches else episode.prompt_length)
+        most = self._state.overflow or c.max_prompt_length + c.max_response_length
         cause = "The limits are --max_prompt_length, and --max_response_length for all that follows"
-        if episode.status not in ("truncated", "prompt too long"):
-            cause = f"In truth, this episode is over, with the status {episode.status}"
+        if not self._state.overflow:
+            cause = f"In truth, this episode is over, with the status {self._state.episode.status}"
         return RequestError(
             f"This model's maximum context length is {most} tokens. However, your messages "
             f"resulted in more. {cause}.",

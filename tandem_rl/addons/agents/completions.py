@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tandem_rl.addons import literals
+from tandem_rl.addons.replies import Parts, without_thinking
 from tandem_rl.addons.tools import schemas
 from tandem_rl.addons.tools.parsing import Call
-from tandem_rl.hub.chat import Chat, Messages
-from tandem_rl.hub.replies import Parts, without_thinking
-from tandem_rl.tasks.task import Limits, Turn
+from tandem_rl.engine.chat import Chat, Messages
+from tandem_rl.tasks import Limits, Turn
 
 Json = dict[str, Any]
 _ROLES = "system", "developer", "user", "assistant", "tool"

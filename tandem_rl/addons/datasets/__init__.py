@@ -1,6 +1,6 @@
-"""Datasets that are not built in: files, the hub and rows from Python."""
+"""Datasets: files as people save them, the hub, rows from Python, and a few that are built in."""
 
 from tandem_rl.addons.datasets.loading import load
-from tandem_rl.addons.datasets.previewing import preview
+from tandem_rl.addons.datasets.sources import Split
 
-__all__ = ["load", "preview"]
+__all__ = ["Split", "load"]

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from tandem_rl.addons import literals
-from tandem_rl.hub.chat import is_messages
-from tandem_rl.tasks.problems import Row
+from tandem_rl.engine.chat import is_messages
+from tandem_rl.problems import Row
 
 # For each role, names from the likeliest down. Two of one rank that differ are one too many.
 USUAL = {

@@ -6,8 +6,8 @@ from typing import Any
 
 from tandem_rl.addons.datasets import columns
 from tandem_rl.console import Warnings, warn
-from tandem_rl.hub.chat import is_messages
-from tandem_rl.tasks.problems import Row
+from tandem_rl.engine.chat import is_messages
+from tandem_rl.problems import Row
 
 _STORIES = "body context passage story article paragraph".split()
 _LISTED = "choices options answerchoices endings".split()

@@ -1,17 +1,22 @@
 """From a dataset's rows to problems. Every row is checked, and an error names its place."""
 
 import contextlib
+from typing import Any
 
-from tandem_rl.addons import literals
-from tandem_rl.addons.datasets import columns, layouts, sources
+from tandem_rl.addons import literals, symbolic
+from tandem_rl.addons.datasets import builtin, columns, layouts, sources
+from tandem_rl.addons.grader import is_plain
 from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
 from tandem_rl.console import UserError, Warnings, one_line, warn
-from tandem_rl.optional import addon
-from tandem_rl.rewards.numeric import is_plain
-from tandem_rl.tasks.problems import Problems, Row, Split
+from tandem_rl.problems import Problems, Row
 
 
-def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problems:
+def load(
+    name: str, given: Any, c: Config, split: sources.Split, learns_from: LearnsFrom
+) -> Problems | None:
+    """`given` is the rows themselves, if they were passed in Python."""
+    if name.startswith("builtin:"):
+        return builtin.load(name, c.task, split.is_held_out)
     chosen = {"prompt": c.prompt_column, "answer": c.answer_column}
     in_template = [path for path in columns.PLACEHOLDER.findall(c.prompt_template) if path]
     # Some sets of conversations also have a `prompt`, which is only their first message.
@@ -28,7 +33,9 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
     options = []
     parts: list[str] = []  # further columns that the prompt is from
     try:
-        for place, row in sources.read(name, c, split, lambda cell: columns.plain(cell) in known):
+        for place, row in sources.read(
+            name, given, c, split, lambda cell: columns.plain(cell) in known
+        ):
             places.append(place)
             rows.append(row)
             for role in roles:
@@ -71,7 +78,9 @@ def load(name: str, c: Config, split: Split, learns_from: LearnsFrom) -> Problem
     problems.used = used
     problems.columns = list(dict.fromkeys([*problems.columns, *used]))
     if c.task == "swe":
-        addon("swe").skip_unstated(problems, places)
+        from tandem_rl.addons import swe
+
+        swe.skip_unstated(problems, places)
     elif c.task in HARMLESS_TASKS and "task" in c.reward_names:
         _check_answers(problems, places, c.task, needed=learns_from == "rewards")
     return problems
@@ -103,7 +112,7 @@ def _why_ungradable(answer: object, task: str) -> str:
         return "is empty"
     if task == "exact" or is_plain(answer):
         return ""
-    return addon("symbolic").why_ungradable(answer)
+    return symbolic.why_ungradable(answer)
 
 
 def _check_answers(problems: Problems, places: list[str], task: str, needed: bool) -> None:

@@ -4,20 +4,31 @@ import glob
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tandem_rl.addons.datasets import tables
-from tandem_rl.config import Config, Given
+from tandem_rl.config import Config
 from tandem_rl.console import UserError, say
-from tandem_rl.tasks.problems import Row, Split
+from tandem_rl.problems import Row
+
+
+class Split(NamedTuple):
+    """Which part of a dataset that has several."""
+
+    flag: str  # that may name it
+    is_held_out: bool
+
+    @property
+    def usual(self) -> tuple[str, ...]:
+        return ("test", "validation", "eval", "dev") if self.is_held_out else ("train",)
 
 
 def read(
-    name: str, c: Config, split: Split, is_known: Callable[[str], bool]
+    name: str, given: Any, c: Config, split: Split, is_known: Callable[[str], bool]
 ) -> Iterator[tuple[str, Row]]:
-    """Yields each row, with where it is."""
-    if isinstance(name, Given):
-        yield from _numbered(name, _split_of(name, name.value, c, split))
+    """Yields each row, with where it is. `given` is the rows themselves, or None."""
+    if given is not None:
+        yield from _numbered(name, _split_of(name, given, c, split))
         return
     path = Path(name).expanduser()
     matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))

@@ -14,7 +14,7 @@ import chardet
 
 from tandem_rl.addons import literals
 from tandem_rl.console import UserError, warn
-from tandem_rl.tasks.problems import Row
+from tandem_rl.problems import Row
 
 NumberedRows = Iterator[tuple[int, Row]]  # each with its line, or with its place in an array
 MAX_FILE_BYTES = 2**31

@@ -8,14 +8,15 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent import futures
+from functools import partial
 from typing import Any, Literal
 
-from tandem_rl.addons.background import Background
 from tandem_rl.addons.swe.repository import Repository
 from tandem_rl.addons.swe.rows import applying
 from tandem_rl.addons.swe.sandbox import WORKDIR, require
 from tandem_rl.addons.swe.verdicts import Verdict
 from tandem_rl.console import UserError, described
+from tandem_rl.user_code import in_background
 
 _EDITABLE = 2**22  # bytes of a file
 _OUTLINE = r"^\s*[0-9]+\s+(class|def|async def) "  # in numbered lines
@@ -36,7 +37,7 @@ class _Shared:
             tried = self.untouched
             # After an error it is tried again, since the cause may have been mended.
             if not tried or (tried.done() and isinstance(tried.result(), str)):
-                self.untouched = Background(_try_untouched, repository, secs).outcome
+                self.untouched = in_background(partial(_try_untouched, repository, secs))
             return repository
 
 

@@ -6,16 +6,14 @@ It needs skopeo and umoci. Run it as the user who runs the workers. The same com
 only what is missing. It takes the trainer's flags for choosing the dataset and its splits.
 """
 
-import dataclasses
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tandem_rl import flags
+from tandem_rl import flags, parts
 from tandem_rl.addons.swe import layers, rows
 from tandem_rl.console import UserError, one_line, reported, say, warn
-from tandem_rl.tasks import problems
 
 _SECS = 3600  # for one image
 
@@ -37,12 +35,12 @@ def unpack(name: str, folder: Path) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     with reported():
-        config = dataclasses.replace(flags.parse(argv, __doc__, "images")[0], task="swe")
+        config = flags.configure(flags.parse(argv, __doc__, "dataset swe_images") | {"task": "swe"})
         if not config.dataset or not config.swe_images:
             raise UserError("give a --dataset, and the folder to fill as --swe_images")
         if not (shutil.which("skopeo") and shutil.which("umoci")):
             raise UserError("this needs skopeo and umoci (apt-get install skopeo umoci)")
-        sets = filter(None, (problems.training(config), problems.held_out(config)))
+        sets = filter(None, (parts.training(config, {}), parts.held_out(config, {})))
         played = (each[number] for each in sets for number in each.usable)
         names = (rows.image_name(r) for r in played if rows.is_in_image(r) and not r.get("rootfs"))
         folders = {rows.image_folder(config.swe_images, name): name for name in names}

@@ -12,7 +12,7 @@ from pathlib import Path
 from tandem_rl.addons.swe import verdicts
 from tandem_rl.addons.swe.verdicts import Verdict
 from tandem_rl.console import UserError
-from tandem_rl.tasks.problems import Row
+from tandem_rl.problems import Row
 
 # R2E-Gym's images keep these beside the code. Between them they hold the tests and the fix.
 _R2E_FILES = (

@@ -8,7 +8,7 @@ from tandem_rl.addons.swe.env import RepairEnv
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, warn
 from tandem_rl.episode import Group
-from tandem_rl.tasks.problems import Problems, Row
+from tandem_rl.problems import Problems, Row
 
 
 def builtin_rows() -> list[Row]:

@@ -6,9 +6,9 @@ from typing import Any
 
 from tandem_rl.addons.tools import parsing, schemas
 from tandem_rl.addons.tools.parsing import Call
-from tandem_rl.hub.chat import Messages
-from tandem_rl.tasks.calls import resolved
-from tandem_rl.tasks.task import EpisodeState, Task, with_system
+from tandem_rl.engine.chat import Messages
+from tandem_rl.tasks import EpisodeState, Task, with_system
+from tandem_rl.user_code import resolved
 
 
 def template_has_tools(state: EpisodeState) -> bool:
@@ -56,7 +56,7 @@ class ToolTask(Task):
 
     def reset(self, row: dict[str, Any]) -> Messages:
         *messages, last = super().reset(row)
-        observation = resolved(self.env.reset(**row))
+        observation = self._resolved(self.env.reset(**row))
         messages.append(last | {"content": last["content"] + (observation or "")})
         tools = [schemas.of_function(getattr(self.env, name)) for name in self.names]
         return offering(self._tandem, messages, tools, must_call=bool(self.no_call))
@@ -82,7 +82,7 @@ class ToolTask(Task):
             return f"Error: {call.error or f'no tool {call.name!r}; use {self.names}'}"
         try:
             tool = getattr(self.env, call.name)
-            return str(resolved(tool(**schemas.typed(call.arguments, tool))))
+            return str(self._resolved(tool(**schemas.typed(call.arguments, tool))))
         except Exception as error:  # the model's mistake, and its to learn from
             return f"Error: {type(error).__name__}: {error}"
 
@@ -90,5 +90,18 @@ class ToolTask(Task):
         return self.env.get_reward() if hasattr(self.env, "get_reward") else super().reward()
 
     def close(self) -> None:
-        if self.closes:
-            resolved(self.env.close())
+        state = self._tandem
+        try:
+            if (
+                state.config.evaluate
+                and state.episode.sampled
+                and hasattr(self.env, "_swe_prediction")
+            ):
+                state.episode.patch = self.env._swe_prediction()
+        finally:
+            if self.closes:
+                self._resolved(self.env.close())
+
+    def _resolved(self, result: Any) -> Any:
+        """The episode loop's own limit comes first."""
+        return resolved(result, self._tandem.config.step_timeout_secs + 1)

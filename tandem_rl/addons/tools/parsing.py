@@ -12,8 +12,7 @@ import ast
 import re
 from typing import Any, NamedTuple
 
-from tandem_rl.addons import literals
-from tandem_rl.hub import replies
+from tandem_rl.addons import literals, replies
 
 _TAGGED = r"<tool_call>|<function *=|\[TOOL_CALLS\]|<\|python_tag\|>"
 _BARE = r'\{\s*+"(?:name|type|parameters|arguments)"|\[\s*+[\w.]++\('

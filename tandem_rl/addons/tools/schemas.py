@@ -12,7 +12,7 @@ from typing import Any
 
 from tandem_rl.addons import literals
 from tandem_rl.addons.tools.parsing import Call, Unquoted
-from tandem_rl.hub.chat import Messages
+from tandem_rl.engine.chat import Messages
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _JSON_TYPES |= {list: "array", tuple: "array", dict: "object", type(None): "null"}

@@ -1,0 +1,65 @@
+"""Problem sets that need no download. Each function gives (training rows, held-out rows)."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from tandem_rl.config import HARMLESS_TASKS
+from tandem_rl.console import UserError
+from tandem_rl.problems import Problems
+
+Rows = list[dict[str, Any]]
+HELD_OUT = 128
+
+
+def _split_pairs(numbers: range) -> tuple[list[list[int]], list[list[int]]]:
+    """Each unordered pair lands on one side, so a held-out 31 + 37 is never trained as 37 + 31."""
+    rng = np.random.RandomState(0)  # NumPy promises that this generator's stream never changes
+    pairs = list(itertools.combinations_with_replacement(numbers, 2))
+    drawn = [rng.permutation(pairs[i]).tolist() for i in rng.permutation(len(pairs))]
+    return drawn[HELD_OUT:], drawn[:HELD_OUT]
+
+
+def sums() -> tuple[Rows, Rows]:
+    train, test = (
+        [{"prompt": f"What is {a} + {b}?", "answer": str(a + b)} for a, b in pairs]
+        for pairs in _split_pairs(range(10, 50))
+    )
+    return train, test
+
+
+def products() -> tuple[Rows, Rows]:
+    """In words, because a bare "a * b" only needs the calculator task's example to be copied."""
+    wordings = itertools.cycle(
+        [
+            "A crate holds {} pears. How many pears are in {} crates?",
+            "Multiply {} by {}.",
+            "A hall has {} rows of {} seats. How many seats is that?",
+            "Find the product of {} and {}.",
+        ]
+    )
+    train, test = (
+        [{"prompt": next(wordings).format(a, b), "answer": str(a * b)} for a, b in pairs]
+        for pairs in _split_pairs(range(12, 100))
+    )
+    return train, test
+
+
+def repairs() -> tuple[Rows, Rows]:
+    """A few small broken repositories for the swe task. There are too few to hold any out."""
+    from tandem_rl.addons import swe
+
+    return swe.builtin_rows(), []
+
+
+SETS = {"sums": sums, "products": products, "repairs": repairs}
+
+
+def load(name: str, task: str, is_held_out: bool) -> Problems | None:
+    if not (make := SETS.get(name.removeprefix("builtin:"))):
+        raise UserError(f"no dataset {name}; after builtin: put one of {['compare', *SETS]}")
+    if make is repairs and task in HARMLESS_TASKS:
+        raise UserError(f"{name} has repositories, and no questions; add --task swe")
+    rows = make()[is_held_out]
+    return Problems(name, rows) if rows else None

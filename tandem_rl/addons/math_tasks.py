@@ -1,0 +1,49 @@
+"""The math and calculator tasks."""
+
+import operator
+import re
+from fractions import Fraction
+from typing import Any
+
+from tandem_rl.addons import grader, symbolic
+from tandem_rl.addons.replies import without_thinking
+from tandem_rl.engine.chat import Messages
+from tandem_rl.tasks import Exact
+
+
+class Math(Exact):
+    def grade(self, reply: str) -> float:
+        answer = grader.final_answer(without_thinking(reply, self._tandem.markers))
+        if (is_right := grader.compare(answer, self.answer)) is not None:
+            return float(is_right)
+        seconds = self._tandem.config.reward_timeout_secs
+        return symbolic.grade(answer, self.answer, seconds)
+
+
+class Calculator(Math):
+    """Arithmetic with a calculator, called in plain text that a very small model can write."""
+
+    EXAMPLE = (
+        ("user", "What is 23 * 47?"),
+        ("assistant", "calc(23 * 47)"),
+        ("user", "Result: 1081"),
+        ("assistant", "1081"),
+    )
+    CALL = re.compile(r"calc\(([^()\n]*)\)")
+    SUM = re.compile(r" *(-?\d{1,30}(?:\.\d{1,30})?) *([-+*/]) *(-?\d{1,30}(?:\.\d{1,30})?) *")
+    OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+
+    def reset(self, row: dict[str, Any]) -> Messages:
+        asked = super().reset(row)
+        system = asked[:1] if asked[0]["role"] == "system" else []
+        example = [{"role": role, "content": content} for role, content in self.EXAMPLE]
+        return system + example + asked[len(system) :]
+
+    def step(self, reply: str) -> Messages | None:
+        if not (call := self.CALL.search(without_thinking(reply, self._tandem.markers))):
+            return super().step(reply)
+        if not (parts := self.SUM.fullmatch(call[1])) or (parts[2], float(parts[3])) == ("/", 0):
+            return [{"role": "user", "content": "Error: write one sum, such as calc(23 * 47)"}]
+        value = self.OPERATORS[parts[2]](Fraction(parts[1]), Fraction(parts[3]))
+        shown = value if value.denominator == 1 else float(value)
+        return [{"role": "user", "content": f"Result: {shown}"}]

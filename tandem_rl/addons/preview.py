@@ -1,0 +1,104 @@
+"""Before any work: shows what the model will really be asked, and warns of likely mistakes."""
+
+import math
+from pathlib import Path
+
+from tandem_rl.addons import derived_models
+from tandem_rl.config import Config
+from tandem_rl.console import say, warn
+from tandem_rl.engine.chat import Chat, Messages
+from tandem_rl.engine.families import Settings
+from tandem_rl.engine.pretrained import Pretrained
+from tandem_rl.episode import Group
+from tandem_rl.metrics import Line
+from tandem_rl.problems import Problems
+from tandem_rl.tasks import Task, with_system
+
+SHAPE_PROMPTS = ("enable_thinking", "system_prompt", "prompt_template", "tool_format")
+_JUST_ASK = ("math", "exact")  # the tasks that leave a prompt as it is
+
+
+class Preview:
+    """A prompt that a task builds can only be shown from an episode, so this is an observer."""
+
+    def __init__(self, c: Config, problems: Problems, source: Pretrained) -> None:
+        self._chat = chat = Chat(source.chat(c.chat_template), c.enable_thinking)
+        self._has_shown = False
+        rows = [problems.rows[row] for row in problems.usable[:100]]
+        conversations = [
+            with_system(Task().reset(row), c.system_prompt) for row in rows if row.get("prompt")
+        ]
+        if c.task in _JUST_ASK:
+            self._show(chat.rendered(conversations[0]))
+            source.arch.check_tokens(chat.prompt(conversations[0], most=c.max_prompt_length))
+        if "answer" in problems.columns:
+            say(f"its answer: {repr(rows[0].get('answer'))[-200:]}")
+        if problems.used:
+            _show_columns(problems)
+            _check_prompts(conversations, chat)
+        _check_model(c, source)
+
+    def see(self, line: Line, groups: list[Group]) -> None:
+        played = [episode for group in groups for episode in group.episodes if episode.sampled]
+        if played and not self._has_shown:
+            self._show(self._chat.text(played[0].tokens[: played[0].prompt_length].tolist()))
+
+    def close(self) -> None:
+        pass
+
+    def _show(self, prompt: str) -> None:
+        say(f"the first prompt:\n  {shortened(prompt)!r}")
+        self._has_shown = True
+
+
+def shortened(text: str) -> str:
+    return text if len(text) < 2000 else f"{text[:1000]} [...] {text[-1000:]}"
+
+
+def _show_columns(problems: Problems) -> None:
+    paths = [path for each in problems.used.values() for path in each]
+    taken = {*problems.used, *(path.partition(".")[0] for path in paths)}
+    unused = [column for column in problems.columns if column not in taken]
+    sources = "; ".join(f"the {role} is from {each}" for role, each in problems.used.items())
+    say(f"columns: {sources}; unused, but for rewards and tasks: {unused!s:.1000}")
+
+
+def _check_prompts(conversations: list[Messages], chat: Chat) -> None:
+    texts = [message["content"][:10000] for messages in conversations for message in messages]
+    control_token = chat.control.search("\n".join(texts))
+    if control_token and not chat.is_raw:
+        warn(
+            f"a prompt holds {control_token[0]}, which will be read as plain text. If the prompts "
+            "have their chat template already, add --chat_template none"
+        )
+    if any(x[-1]["role"] == "assistant" and len(x[-1]["content"]) > 40 for x in conversations):
+        warn(
+            "prompts end with the assistant's own words, and the model goes on from them. If those "
+            "are the solution, leave them out, as with --prompt_column messages.0.content"
+        )
+
+
+def _check_model(c: Config, source: Pretrained) -> None:
+    if c.max_prompt_length + c.max_response_length > (limit := context(source.config)):
+        warn(
+            f"--max_prompt_length {c.max_prompt_length} and --max_response_length "
+            f"{c.max_response_length} add up to more than the model's max_position_embeddings of "
+            f"{limit:.0f}, beyond which it is untrained; lower one of them"
+        )
+    before = derived_models.flags_of_run(Path(source.name))
+    changed = [x for x in SHAPE_PROMPTS if before.get(x, getattr(c, x)) != getattr(c, x)]
+    if c.task in _JUST_ASK and before.get("task", c.task) not in _JUST_ASK:
+        changed.append("task")
+    if changed:
+        flags = ", ".join(f"--{name} {before[name]!r}" for name in changed)
+        warn(f"this model was trained with {flags}, so its prompts differ here. Repeat those flags")
+
+
+def context(config: Settings) -> float:
+    """The positions that the model is meant for. Infinite, if its config does not say."""
+    stretch = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    longest = config.get("max_position_embeddings") or math.inf
+    if "yarn" not in stretch.values():  # which users turn on, leaving the rest as it was
+        return longest
+    original = stretch.get("original_max_position_embeddings") or longest
+    return max(longest, round(original * (stretch["factor"] or 1), 0))

@@ -1,0 +1,1 @@
+"""What other projects import from vLLM and transformers: the decoder, the sampler, model files."""

@@ -1,0 +1,183 @@
+"""A model's folder, which means what it means to transformers: finding, reading and writing one."""
+
+import contextlib
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tandem_rl.console import UserError
+from tandem_rl.engine import families
+from tandem_rl.engine.chat import RAW, Chat, ChatFiles
+from tandem_rl.engine.families import EMBEDDING, HEAD
+from tandem_rl.engine.tensor_files import INDEX, TensorFiles, Tensors, read_json, write_tensors
+
+Check = Callable[[families.Architecture], object]
+MARK = ".tandem"  # in an exported folder: Tandem wrote it, and it was trained with these flags
+_TEMPLATES = "additional_chat_templates/*.jinja"
+# Stored runs know their model by a checksum of these, in this order.
+_COMPANIONS = (
+    "generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json "
+    "added_tokens.json vocab.json merges.txt tokenizer.model chat_template.jinja chat_template.json"
+).split() + [_TEMPLATES]
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
+EXPORTED = ("config.json", "model*.safetensors", INDEX, MARK, *_COMPANIONS, *ADAPTER_FILES)
+
+
+@dataclass
+class Pretrained:
+    folder: Path  # which has the tokenizer
+    config: dict[str, Any]  # as config.json has it; of a multimodal model, the language model's
+    resolved: dict[str, Any]  # the same, with transformers' defaults filled in
+    is_multimodal: bool
+    tensors: Callable[[], Tensors]
+    files: list[Path]  # those that decide what the model is and how it is spoken to
+    template: str = ""  # in place of the folder's own
+    name: str = ""  # by which it is found from any folder
+    revision: str | None = None
+
+    @property
+    def arch(self) -> families.Architecture:
+        return families.read(self.resolved)
+
+    def named(self, model_id: str, folder: Path) -> "Pretrained":
+        if Path(model_id).expanduser().is_dir():
+            return replace(self, name=str(folder), revision=None)
+        return replace(self, name=model_id, revision=folder.name)  # a snapshot is named so
+
+    def chat(self, choice: str = "") -> ChatFiles:
+        """`choice` is --chat_template."""
+        from transformers import PreTrainedTokenizerFast  # slow, and workers never need it
+
+        if not (self.folder / "tokenizer.json").exists():
+            raise UserError(f"{self.folder} has no tokenizer.json; save one with transformers")
+        try:
+            loaded = PreTrainedTokenizerFast.from_pretrained(self.folder)
+        except Exception as error:  # it raises nothing narrower
+            raise UserError(f"cannot read the tokenizer in {self.folder}: {error}") from None
+        own = loaded.chat_template or read_json(self.folder / "chat_template.json")
+        template = self.template or _joined(own)
+        if choice == "none":
+            template = _raw_template(loaded.backend_tokenizer)
+        elif choice:
+            if not (path := Path(choice).expanduser()).is_file():
+                raise UserError(
+                    f"--chat_template {choice} is not a file; give a Jinja one, or none"
+                )
+            template = path.read_text(encoding="utf-8-sig")
+        if not template:
+            raise UserError(
+                f"{self.folder} has no chat template. For a base model add --chat_template none, "
+                "or else give --chat_template FILE"
+            )
+        files = ChatFiles(
+            loaded.backend_tokenizer.to_str(), template, loaded.special_tokens_map, []
+        )
+        # Any of three files may name end tokens. Sampling defaults beside them are ignored.
+        ends: set[Any] = {loaded.eos_token_id, Chat(files, thinking=False).end_of_turn()}
+        for each in (self.config, read_json(self.folder / "generation_config.json")):
+            ends.update(np.ravel(each.get("eos_token_id", [])).tolist())
+        if not (end_tokens := sorted(ends - {None})):
+            raise UserError(f"{self.folder} names no end token; set eos_token_id in config.json")
+        return replace(files, end_tokens=end_tokens)
+
+    def export(self, folder: Path, tensors: Tensors, dtype: str, chat: ChatFiles) -> None:
+        """It has the template that the run used, and `generate` stops where the run did."""
+        write_tensors(folder, ((name, x.astype(dtype, copy=False)) for name, x in tensors))
+        for path in _companions(self.folder):
+            if "chat_template" not in str(path.relative_to(self.folder)):
+                shutil.copyfile(path, folder / path.name)
+        (folder / "chat_template.jinja").write_text(chat.template, encoding="utf-8")
+        ids = {f"{n}_token_id": self.config.get(f"{n}_token_id") for n in ("bos", "pad")}
+        generation = read_json(folder / "generation_config.json") or ids
+        contents = {
+            "config.json": self.config | {"dtype": dtype, "torch_dtype": dtype},
+            "generation_config.json": generation | {"eos_token_id": chat.end_tokens},
+            "tokenizer_config.json": read_json(folder / "tokenizer_config.json"),
+        }
+        for name, content in contents.items():
+            content.pop("auto_map", None)  # it names code, which Tandem neither runs nor copies
+            (folder / name).write_text(json.dumps(content, indent=2))
+
+
+def locate(model_id: str, revision: str | None, check_fits: Check) -> Path:
+    """Its folder, which is downloaded if need be."""
+    if (folder := Path(model_id).expanduser()).is_dir():
+        return folder.resolve()
+    import huggingface_hub.errors  # slow to import, and workers never need it
+
+    try:
+        # A description comes first. It gives the commit, and may be refused before the gigabytes.
+        for name in ("config.json", "adapter_config.json"):
+            with contextlib.suppress(huggingface_hub.errors.EntryNotFoundError):
+                path = Path(huggingface_hub.hf_hub_download(model_id, name, revision=revision))
+                revision = path.parent.name
+                if name == "config.json":
+                    check_fits(families.read(families.resolve(read_json(path))))
+                break
+        files = [name for name in EXPORTED if name != MARK]
+        found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
+        return Path(found).resolve()
+    except (UserError, ModuleNotFoundError):
+        raise
+    except Exception as error:  # the hub's errors share no narrower base class
+        raise UserError(
+            f"--model_id {model_id!r} is not a folder, and the Hugging Face hub did not serve it "
+            f"({str(error).strip().splitlines()[0]}). Check the name; gated models need HF_TOKEN"
+        ) from None
+
+
+def read(folder: Path, check_fits: Check = lambda arch: None) -> Pretrained:
+    whole = read_json(folder / "config.json")
+    if "dataset_sha256" in whole:
+        raise UserError(f"{folder} is a run's folder; give {folder}/model, or a checkpoint")
+    if not whole:
+        raise UserError(f"{folder} has no config.json; give a model's own folder")
+    config = families.text_config(whole)
+    resolved = families.resolve(config)
+    check_fits(arch := families.read(resolved))
+    stored = TensorFiles(folder, config.pop("transformers_weights", "model.safetensors"))
+    # Of two tied tensors, a file may keep either. If it has both and they differ, untie them.
+    names = {EMBEDDING: HEAD} if arch.tied and EMBEDDING not in stored.where else {}
+    if arch.tied and stored.where.keys() >= {EMBEDDING, HEAD}:
+        is_tied = np.array_equal(stored.get(EMBEDDING), stored.get(HEAD))
+        config["tie_word_embeddings"] = resolved["tie_word_embeddings"] = is_tied
+
+    def tensors() -> Tensors:
+        for name, shape in families.read(resolved).shapes().items():
+            tensor = stored.get(names.get(name, name), shape)
+            if tensor.dtype.kind in "iu":
+                raise UserError(f"{name} in {folder} is quantized; use a model that is not")
+            yield name, tensor
+
+    files = [folder / "config.json", *_companions(folder), *stored.paths]
+    return Pretrained(folder, config, resolved, config is not whole, tensors, files)
+
+
+def _companions(folder: Path) -> list[Path]:
+    return [path for pattern in _COMPANIONS for path in sorted(folder.glob(pattern))]
+
+
+def _joined(found: str | dict[str, str]) -> str:
+    """Of several named templates, those for tools and for the rest become one that chooses."""
+    if isinstance(found, str):
+        return found
+    usual = found.get("default") or found.get("chat_template", "")
+    if not usual or "tool_use" not in found:
+        return usual
+    tools, usual = (each.removesuffix("\n") for each in (found["tool_use"], usual))
+    return "{% if tools +%}" + tools + "{%+ else +%}" + usual + "{%+ endif %}"
+
+
+def _raw_template(tokenizer: Tokenizer) -> str:
+    """The text alone, after whatever the tokenizer puts first, unless the text has that already."""
+    encoded = tokenizer.encode("a")
+    first = "".join(encoded.tokens[: encoded.special_tokens_mask.index(0)])
+    condition = f"not messages[0].content.startswith({first!r})"
+    start = "{% if " + condition + " %}{{ " + repr(first) + " }}{% endif %}"
+    return RAW + start + "{{ messages | map(attribute='content') | join('\\n\\n') }}"

@@ -1,0 +1,582 @@
+"""The trainer's workers as one thing: weights go in, and a group comes back for each ticket.
+
+Each ticket is a coroutine, and so is each worker's connection. They share one thread, so there
+are no locks, and what is known about a ticket is in its local variables.
+
+  Bounded staleness   A worker is sent the newest weights before any ticket. The trainer issues
+                      tickets only so many steps ahead, and nothing is dropped for being slow.
+  Each problem once   A ticket carries its row and its seed, so any worker can play it, or play
+                      it again. It has one future, which the trainer reads in order.
+  Exact resume        Nothing here is saved. The step says which tickets come next.
+  Faults              A failure costs one ticket, and is not remembered: see `first_that_works`.
+"""
+
+import asyncio
+import contextlib
+import functools
+import heapq
+import itertools
+import statistics
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Coroutine
+from concurrent import futures
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+import comms
+from tandem_rl import episode
+from tandem_rl.config import Config, Length, Whole
+from tandem_rl.console import UserError, Warnings, one_line, say, warn
+from tandem_rl.engine.chat import ChatFiles
+from tandem_rl.episode import Episode, Group
+from tandem_rl.problems import Problems
+
+LOSSES_ALONE = 2  # a ticket that has lost this many workers is played with no other beside it
+OVERDUE = 3  # times the usual duration, after which an idle worker plays a ticket too
+FIRST_GUESS_SECS = 7  # at that duration, before any ticket is back
+LONGEST_REST_SECS = 30  # of a worker that keeps failing
+OUTAGE_SECS = 900  # for which everything may fail
+FIRST_OUTAGE_SECS = 60  # if nothing has ever worked, the code is most likely wrong
+MANY_ROWS = 20  # so many bad or over-long ones cannot be chance
+
+
+@dataclass(eq=False)
+class Ticket:
+    """One attempt of a numbered ticket. Those of evaluations have negative numbers."""
+
+    number: int
+    attempt: int
+    problems: Problems
+    row: int
+    episodes: int
+    temperature: float
+    seed: list[int]
+    step: int  # how many have been trained when its group is used
+    oldest_version: int  # that may play it
+    lost_on: set[str] = field(default_factory=set)  # workers that left with it
+
+    def group(self, worker: int, version: int, episodes: list[Episode]) -> Group:
+        return Group(self.number, self.row, worker, version, episodes, self.attempt)
+
+    def failed(self, error: str, worker: int = -1) -> Group:
+        episodes = [Episode("failed", error=error)] * self.episodes
+        return self.group(worker, self.oldest_version, episodes)
+
+
+Draw = Callable[[int], Ticket]  # given the attempt
+
+
+@dataclass(order=True)
+class Order:
+    """A ticket on its way to a worker, or in its hands. The lowest number goes first."""
+
+    number: int
+    ticket: Ticket = field(compare=False)
+    preferred: int | None = field(compare=False)  # worker
+    result: asyncio.Future = field(compare=False, default_factory=asyncio.Future)
+    issued: float = 0.0
+
+
+class Hello(msgspec.Struct):
+    room: Length  # the worker is given tickets while it holds fewer episodes than this
+    code: list[str]  # fingerprints of its task and rewards, which must be the trainer's
+    index: Whole | None = None
+    host: str = ""
+    name: str = ""  # the same whenever it connects, so that a cut is not taken for a death
+
+
+class Result(msgspec.Struct):
+    """A message of the kind "group" or "failed"."""
+
+    ticket: int
+    version: int = -1
+    episodes: list[dict[str, Any]] = []
+    error: Any = None
+
+
+@dataclass(eq=False)
+class Peer:
+    """A worker, for as long as it is connected."""
+
+    link: comms.Link
+    hello: Hello
+    index: int
+    seat: int  # numbers the workers of one host, so that each has its own device
+    orders: dict[int, Order] = field(default_factory=dict)
+    unsent: list[Order] = field(default_factory=list)
+    load: int = 0  # in episodes
+    delivered: int = 0
+    rest: float = 0.0  # after its next failure
+    rests_until: float = 0.0
+    is_slow_until: float = 0.0
+    idle_since: float = field(default_factory=time.monotonic)
+    idle_seconds: float = 0.0
+
+    def can_take(self, order: Order) -> bool:
+        """A result names only its ticket, so a worker may not hold two attempts of one."""
+        tickets = [each.ticket for each in (order, *itertools.islice(self.orders.values(), 1))]
+        if self.orders and any(len(ticket.lost_on) >= LOSSES_ALONE for ticket in tickets):
+            return False
+        is_ready = self.link.version is not None and time.monotonic() >= self.rests_until
+        return is_ready and self.load < self.hello.room and order.number not in self.orders
+
+    def take(self, order: Order) -> None:
+        order.issued = time.monotonic()
+        if not self.orders:
+            self.idle_seconds += order.issued - self.idle_since
+        self.orders[order.number] = order
+        self.unsent.append(order)
+        self.load += order.ticket.episodes
+
+
+class Stopped(Exception):
+    """Raised in the trainer's thread after `stop`, at a place where it is safe to save."""
+
+
+class Fleet:
+    def __init__(self, config: Config, code: list[str], problems: Any) -> None:
+        """`problems` are those that are trained on, or else any that workers can play."""
+        self.config = config
+        self.problems: Problems = problems
+        self.code = code
+        self.address = ""
+        self.is_stopping = False
+        self.is_closed = False
+        self.peers: list[Peer] = []
+        self.version: comms.Version | None = None
+        self._welcome = futures.Future[dict[str, Any]]()
+        self._server: comms.Server | None = None
+        self._queue: list[Order] = []  # a heap
+        self._news = asyncio.Event()
+        self._tasks: set[asyncio.Task] = set()
+        self._fatal = futures.Future[None]()
+        self._evaluated = 0  # tickets
+        self._durations = deque[float](maxlen=64)
+        self._fates = deque[tuple[tuple[Problems, int], bool]](maxlen=100)  # (row, it worked)
+        self._failing_since: float | None = None
+        self._sent = {"bytes_synced": 0, "sync_seconds": 0.0}
+        self._warnings = Warnings()
+        self.start([self._hand_out()])
+
+    # For the trainer's thread
+
+    def listen(self) -> str:
+        """Returns the address. Workers that connect wait until `welcome` is called."""
+        listen = functools.partial(comms.Server, serve=self.serve, log=self._warnings.once)
+        address = self.config.listen or Config.trainer
+        try:
+            self._server = listen(address)
+        except OSError as error:
+            if self.config.listen or isinstance(error, comms.RefusedError):
+                raise UserError(f"cannot --listen on {address}: {error}") from None
+            self._server = listen("127.0.0.1:0")
+        self.address = self._server.address
+        say(f"listening for workers on {self.address}")
+        return self.address
+
+    def welcome(self, model: dict[str, Any], chat: ChatFiles, dtype: str, began: str) -> None:
+        """All that a worker needs besides weights."""
+        self._vocabulary = model["vocab_size"]
+        welcome = {"kind": "welcome", "timeout": self.config.heartbeat_timeout_secs}
+        welcome |= {"config": vars(self.config), "model": model, "chat": vars(chat)}
+        self._welcome.set_result(welcome | {"dtype": dtype, "began": began})
+
+    def publish(self, number: int, weights: comms.Arrays, frozen: comms.Arrays) -> None:
+        """Each worker is sent the `frozen` tensors only once, and they need be given only once."""
+        before = self.version or comms.Version(-1, frozen)
+        if number == before.number:
+            return
+        self.version = comms.Version(number, weights, before)
+        self.start([])  # which wakes the workers' coroutines
+
+    def take_sent(self) -> dict[str, float]:
+        """The weights that workers have been sent since the last call."""
+        sent = self._sent
+        self._sent = dict.fromkeys(sent, 0)
+        return sent
+
+    def train(
+        self, numbers: range, choose: Callable[[int, int], int]
+    ) -> list[futures.Future[Group]]:
+        c = self.config
+        problems = self.problems
+
+        def ticket(number: int, attempt: int) -> Ticket:
+            row = range(len(problems.rows))[choose(number, attempt)]
+            seed = [c.seed, number, attempt] if attempt else [c.seed, number]
+            step = number // c.batch_size
+            oldest = max(step - c.max_staleness, 0)
+            return Ticket(
+                number, attempt, problems, row, c.num_generations, c.temperature, seed, step, oldest
+            )
+
+        # Each row is chosen once, and every ticket's first on this thread, in their order.
+        draws = [functools.cache(functools.partial(ticket, number)) for number in numbers]
+        for draw in draws:
+            draw(0)
+        return self.start([self.group_to_train_on(draw) for draw in draws])
+
+    def evaluate(
+        self, problems: Problems, samples: int = 1, temperature: float = 0
+    ) -> list[futures.Future[Group]]:
+        """Publish nothing until they are all back."""
+        assert self.version
+        c = self.config
+        step = self.version.number
+
+        def ticket(number: int, row: int, attempt: int) -> Ticket:
+            source, count = problems, samples
+            if attempt:  # other work, which only tells a bad row from an outage
+                source, count = self.problems, c.num_generations
+                row = source.draw(c.seed, -number, attempt)
+            return Ticket(
+                number, attempt, source, row, count, temperature, [c.seed, row], step, step
+            )
+
+        self._evaluated += len(problems)
+        draws = [
+            functools.cache(functools.partial(ticket, number, row))
+            for number, row in enumerate(problems.usable, -self._evaluated)
+        ]
+        return self.start([self.group_to_evaluate(draw) for draw in draws])
+
+    def wait_for(self, group: futures.Future[Group]) -> Group:
+        started = time.monotonic()
+        notice = 20
+        while not self.is_stopping:
+            if self._fatal.done():
+                self._fatal.result()
+            if futures.wait([group], 0.1).done or group.cancelled():
+                return group.result()
+            if time.monotonic() > started + notice:
+                busy = [peer.index for peer in self.peers if peer.orders]
+                what = f"workers {busy} to finish" if busy else f"a worker at {self.address}"
+                say(f"waiting for {what} ({notice} s so far)")
+                notice += min(notice, 300)
+        raise Stopped
+
+    def start(self, coroutines: list[Coroutine]) -> list[futures.Future]:
+        """They begin together, and end when the fleet closes. The first error ends the run."""
+
+        async def watched(coroutine: Coroutine) -> Any:
+            self._tasks.add(task := asyncio.current_task())  # type: ignore[arg-type]
+            try:
+                return await coroutine
+            except Exception as error:
+                if not self._fatal.done():
+                    self._fatal.set_exception(error)
+                raise
+            finally:
+                self._tasks.remove(task)  # type: ignore[arg-type]
+
+        async def together() -> list[futures.Future]:
+            self._tell()
+            return [comms.start(watched(coroutine)) for coroutine in coroutines]
+
+        return comms.start(together()).result()
+
+    def close(self, farewell: comms.Header | None = None) -> None:
+        """Without a farewell, remote workers wait for the trainer to come back."""
+
+        async def hang_up() -> None:
+            await asyncio.gather(*(peer.link.close(farewell) for peer in self.peers))
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+        if self.is_closed:
+            return
+        self.is_closed = True
+        self._welcome.cancel()
+        if self._server:
+            self._server.close()
+        comms.start(hang_up()).result()
+
+    def __enter__(self) -> "Fleet":
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        reason = f"the run failed: {error}".splitlines()[0]
+        self.close({"kind": "refused", "reason": reason} if isinstance(error, UserError) else None)
+
+    # One ticket
+
+    async def group_to_train_on(self, draw: Draw) -> Group:
+        """Another row is drawn for one that is bad, too long or, with dynamic sampling, tied."""
+        c = self.config
+        problems = self.problems
+        too_long = f"of {problems.name} are over --max_prompt_length {c.max_prompt_length}"
+        tied: list[Group] = []
+        attempt = 0
+        bad_rows = 0
+        in_vain = 0  # prompts in a row that were too long
+        while in_vain < min(len(problems) + MANY_ROWS, 1000):
+            group, bad = await self.first_that_works(draw, attempt)
+            bad_rows += len(bad)
+            attempt = group.attempt + 1
+            in_vain = 0 if group.episodes else in_vain + 1
+            if not group.episodes:
+                self._warnings.once(f"rows {too_long}, such as {group.row}: skipped", problems)
+            elif len(tied) < c.dynamic_sampling and group.is_tied(c.pass_reward):
+                tied.append(group)
+            else:
+                group.bad_rows = bad_rows
+                group.replaced = tied
+                return group
+        raise UserError(f"no prompt fits: all that were tried {too_long}")
+
+    async def group_to_evaluate(self, draw: Draw) -> Group:
+        """A bad row is a miss."""
+        group, bad = await self.first_that_works(draw, 0)
+        return bad[0] if bad else group
+
+    async def first_that_works(self, draw: Draw, first: int) -> tuple[Group, list[Group]]:
+        """Returns the first attempt that does, and the failures of the bad rows before it.
+
+        A failure may be the row's, the worker's or a service's. So other rows are tried until one
+        works, and then the worker that played it gives the earlier ones a second try. That way an
+        outage, or a broken worker, changes nothing that is learned.
+        """
+        failed = []
+        for attempt in itertools.count(first):
+            spare = await self.play(draw(attempt))
+            if spare.has_failed:
+                failed.append(draw(attempt))
+            elif spare.episodes or not failed:  # a prompt that is too long shows nothing
+                break
+        bad: list[Group] = []
+        for ticket in failed:
+            group = await self.play(ticket, preferred=spare.worker)
+            if not group.has_failed:
+                return group, bad
+            self._give_up(ticket, group.episodes[0].error or "")
+            bad.append(group)
+        return spare, bad
+
+    async def play(self, ticket: Ticket, preferred: int | None = None) -> Group:
+        """If its worker leaves, another plays it. If one dies with it alone, it has failed."""
+        while True:
+            losses = len(ticket.lost_on)
+            order = Order(ticket.number, ticket, preferred)
+            heapq.heappush(self._queue, order)
+            self._tell()
+            if group := await order.result:
+                return group
+            if len(ticket.lost_on) > losses >= LOSSES_ALONE:
+                return ticket.failed("the workers that play it die, or stop answering")
+
+    def _give_up(self, ticket: Ticket, error: str) -> None:
+        """On a bad row, and on the run if most rows are."""
+        name = ticket.problems.name
+        fate = "counted as a miss" if ticket.number < 0 else "replaced"
+        message = f"row {ticket.row} of {name} keeps failing, so it is {fate}: {_last_line(error)}"
+        self._warnings.once(message, (name, ticket.row))
+        self._failing_since = None
+        self._fates.append(((ticket.problems, ticket.row), False))
+        good = len({row for row, worked in self._fates if worked})
+        bad = len(dict(self._fates)) - good
+        if bad > good and bad >= min(MANY_ROWS, len(ticket.problems) // 2 + 1):
+            raise UserError(f"most rows of {name} keep failing. Row {ticket.row}:\n{error}")
+
+    # Who plays what
+
+    def _tell(self) -> None:
+        """Wakes whoever waits for news."""
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def _hear_news(self) -> None:
+        with contextlib.suppress(TimeoutError):  # a rest may be over, or a ticket overdue
+            async with asyncio.timeout(0.1):
+                await self._news.wait()
+
+    async def _hand_out(self) -> None:
+        while True:
+            while self._queue and (peer := self._taker(self._queue[0])):
+                peer.take(heapq.heappop(self._queue))
+            for peer in self.peers:
+                if not peer.orders and not peer.rest:
+                    self._help_out(peer)
+            if any(peer.unsent for peer in self.peers):
+                self._tell()
+            await self._hear_news()
+
+    def _taker(self, order: Order) -> Peer | None:
+        """The least busy, though one that has lately been slow comes last."""
+        now = time.monotonic()
+        preferred = [p for p in self.peers if p.index == order.preferred and now > p.is_slow_until]
+        able = [peer for peer in preferred or self.peers if peer.can_take(order)]
+        return min(able, key=lambda peer: (now < peer.is_slow_until, peer.load), default=None)
+
+    def _help_out(self, idle: Peer) -> None:
+        """Overdue tickets are played twice, and the first result counts."""
+        patience = max(OVERDUE * statistics.median(self._durations or [FIRST_GUESS_SECS]), 1)
+        now = time.monotonic()
+        for slow in self.peers:
+            for order in list(slow.orders.values()):
+                if (
+                    now > order.issued + patience
+                    and not order.result.done()
+                    and idle.can_take(order)
+                ):
+                    idle.take(order)
+                    slow.is_slow_until = now + 10 * patience
+
+    # One worker
+
+    async def serve(self, link: comms.Link, address: str = "") -> int:
+        """A connection's whole life. A local one has no address. Returns how much it delivered."""
+        peer = feeding = last_words = None
+        try:
+            hello = (await link.receive()).header
+            welcome = await asyncio.shield(asyncio.wrap_future(self._welcome))
+            peer = self._admit(link, hello, address)
+            await link.send(welcome | {"index": peer.index, "seat": peer.seat})
+            link.set_timeout(self.config.heartbeat_timeout_secs)
+            feeding = asyncio.create_task(self._feed(peer))
+            while True:
+                self._hear(peer, await link.receive())
+        except (ValueError, KeyError, OverflowError) as error:
+            reason = f"a message lacks {error}" if isinstance(error, KeyError) else str(error)
+            warn(f"refused a worker at {address or 'this host'}: {reason!a:.600}")
+            last_words = {"kind": "refused", "reason": reason}
+        except OSError as error:
+            if peer and peer.orders and not self.is_closed:
+                say(f"worker {peer.index} left ({one_line(error):.300})")
+        finally:
+            if peer:
+                self._lose(peer)
+            await link.close(last_words)
+            if feeding:
+                feeding.cancel()
+        return peer.delivered if peer else 0
+
+    def _admit(self, link: comms.Link, header: comms.Header, address: str) -> Peer:
+        if self.is_closed:
+            raise ConnectionError
+        if header.get("protocol") != comms.PROTOCOL:
+            raise ValueError(comms.OTHER_RELEASE)
+        hello = msgspec.convert(header, Hello)
+        hello.name = hello.name or str(uuid.uuid4())
+        hello.host = f"{address} {hello.host}"
+        if hello.code != self.code and not address:
+            self._warnings.once("a --task or --reward file was edited; workers run the new one")
+        elif hello.code != self.code:
+            raise ValueError(
+                f"cannot join: the run has {self.code or 'no --task or --reward file'}, but this "
+                f"worker has {hello.code or 'none'}. A worker only runs code that it was given "
+                "itself: give it the trainer's --task and --reward, and the same files"
+            )
+        index = seat = hello.index or 0
+        if hello.index is None:
+            local = set(range(self.config.local_workers))
+            seats = {peer.seat for peer in self.peers if peer.hello.host == hello.host}
+            index = _first_free({peer.index for peer in self.peers} | local)
+            seat = _first_free(seats | local if address in ("127.0.0.1", "::1") else seats)
+        say(f"worker {index} joined from {address or 'this host'}")
+        self.peers.append(peer := Peer(link, hello, index, seat))
+        return peer
+
+    async def _feed(self, peer: Peer) -> None:
+        """Always the newest weights, so a slow worker skips some versions. Then its tickets."""
+        with contextlib.suppress(OSError):  # `serve` hears of it too
+            while True:
+                tickets = [self._message(order.ticket) for order in peer.unsent]
+                peer.unsent = []
+                is_behind = self.version and self.version.number != peer.link.version
+                if self.version and is_behind:
+                    started = time.monotonic()
+                    sent = await peer.link.send_weights(self.version)
+                    self._sent["bytes_synced"] += sent
+                    self._sent["sync_seconds"] += time.monotonic() - started
+                    self._tell()
+                if tickets:
+                    await peer.link.send({"kind": "tickets", "tickets": tickets})
+                elif not is_behind:
+                    await self._hear_news()
+
+    def _message(self, t: Ticket) -> comms.Header:
+        epoch = t.step * self.config.batch_size / len(self.problems)
+        progress = {"global_step": t.step, "epoch": epoch, "max_steps": self.config.max_steps}
+        message = {"ticket": t.number, "problem": t.problems[t.row], "episodes": t.episodes}
+        return message | {"temperature": t.temperature, "seed": t.seed, "progress": progress}
+
+    def _hear(self, peer: Peer, message: comms.Message) -> None:
+        """Raises ValueError or KeyError if the worker had no right to send it."""
+        if message.header["kind"] not in ("group", "failed"):
+            return say(f"worker {peer.index} says {message.header!a:.400}")
+        result = msgspec.convert(message.header, Result)
+        if not (order := peer.orders.get(result.ticket)):
+            raise ValueError(f"ticket {result.ticket} was not given to this worker")
+        if message.header["kind"] == "failed":
+            group = order.ticket.failed(str(result.error), peer.index)
+        else:
+            group = self._checked(order.ticket, peer.index, result, message.arrays)
+        del peer.orders[order.number]
+        peer.load -= order.ticket.episodes
+        peer.delivered += 1
+        peer.idle_since = time.monotonic()
+        group.idle_seconds = peer.idle_seconds
+        peer.idle_seconds = 0.0
+        if group.has_failed:
+            self._note_failure(peer, order, group.episodes[0].error or "")
+        elif group.episodes:
+            peer.rest = peer.rests_until = 0.0
+            self._failing_since = None
+            self._fates.append(((order.ticket.problems, group.row), True))
+            self._durations.append(time.monotonic() - order.issued)
+        if not order.result.done():
+            order.result.set_result(group)
+        self._tell()
+
+    def _checked(self, ticket: Ticket, worker: int, result: Result, arrays: comms.Arrays) -> Group:
+        assert self.version
+        c = self.config
+        episodes = episode.from_wire(result.episodes, arrays, self._vocabulary)
+        if len(episodes) not in (0, ticket.episodes):
+            raise ValueError(f"ticket {ticket.number} needs {ticket.episodes} episodes")
+        used = {result.version, *(version for e in episodes for _, version in e.versions)}
+        if min(used) < ticket.oldest_version or max(used) > self.version.number:
+            raise ValueError(f"versions {used} may not play ticket {ticket.number}")
+        for each in episodes:
+            each.worker = worker
+            longest = c.max_prompt_length + c.max_response_length
+            if len(each.branches) >= c.max_turns or max(map(len, each.paths())) > longest:
+                raise ValueError("an episode is over --max_turns or --max_response_length")
+        return ticket.group(worker, min(used), episodes)
+
+    def _note_failure(self, peer: Peer, order: Order, error: str) -> None:
+        """The worker rests, twice as long each time. A long outage ends the run."""
+        warn(f"ticket {order.number} failed on worker {peer.index}: {_last_line(error)}")
+        now = time.monotonic()
+        if order.issued > peer.rests_until:  # work that fails together counts once
+            peer.rests_until = now + peer.rest
+            peer.rest = min(2 * peer.rest + 0.1, LONGEST_REST_SECS)
+        # Work that is still being played may yet succeed, so the time since it began is left out.
+        playing = [o.issued for p in self.peers for o in p.orders.values() if not o.result.done()]
+        self._failing_since = self._failing_since or now
+        limit = OUTAGE_SECS if self._durations else FIRST_OUTAGE_SECS
+        if min(playing, default=now) > self._failing_since + limit and not self._fatal.done():
+            message = f"every ticket keeps failing, and has for {limit} s. The last:\n{error}"
+            self._fatal.set_exception(UserError(message))
+
+    def _lose(self, peer: Peer) -> None:
+        self.peers.remove(peer)
+        for order in peer.orders.values():
+            order.ticket.lost_on.add(peer.hello.name)
+            has_copy = any(other.orders.get(order.number) is order for other in self.peers)
+            if not has_copy and not order.result.done():
+                order.result.set_result(None)
+
+
+def _first_free(taken: set[int]) -> int:
+    return next(i for i in itertools.count() if i not in taken)
+
+
+def _last_line(error: str) -> str:
+    """Of a traceback, that is the error itself."""
+    return error.strip().rpartition("\n")[2][:300]

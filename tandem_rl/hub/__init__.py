@@ -1,1 +1,0 @@
-"""Published checkpoints, their tokenizers and their chat templates."""

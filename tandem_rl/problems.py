@@ -1,0 +1,87 @@
+"""A dataset as problems, and which of them each ticket draws."""
+
+import functools
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tandem_rl.console import UserError
+
+Row = dict[str, Any]
+
+
+class Problems:
+    """Rows keep their columns, and gain `prompt` and `answer` if those were named otherwise."""
+
+    def __init__(self, name: str, rows: list[Row]) -> None:
+        self.name = name
+        self.rows = rows
+        self.usable: Sequence[int] = range(len(rows))  # the numbers of those that are not skipped
+        self.used: dict[str, list[str]] = {}  # the columns that the prompt and the answer are from
+        self.columns = list(dict.fromkeys(column for row in rows for column in row))
+        digest = hashlib.sha256()  # stored runs know their dataset by this
+        for start in range(0, len(rows), 4096):
+            digest.update(json.dumps(rows[start : start + 4096], sort_keys=True).encode())
+        self.fingerprint = digest.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.usable)
+
+    def __getitem__(self, row: int) -> Row:
+        return dict.fromkeys(self.columns) | self.rows[row]  # what it lacks is None, as in a table
+
+    @property
+    def skipped(self) -> int:
+        return len(self.rows) - len(self)
+
+    def draw(self, seed: int, ticket: int, attempt: int = 0) -> int:
+        """Tickets walk through a fresh shuffle each epoch. A pure function of its arguments."""
+        epoch, place = divmod(ticket, len(self))
+        if attempt:  # replacements walk on from a random place, so they try every row in the end
+            place = np.random.RandomState([seed, ticket, 1]).randint(len(self)) + attempt
+        return self.usable[_shuffle(seed, epoch, len(self))[place % len(self)]]
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(seed: int, epoch: int, size: int) -> np.ndarray:
+    """NumPy promises that RandomState's stream never changes."""
+    return np.random.RandomState([seed, epoch]).permutation(size)
+
+
+def read_jsonl(name: str) -> list[Row]:
+    """The reader of last resort, for a copy of Tandem without its add-ons."""
+    try:
+        with Path(name).expanduser().open(encoding="utf-8-sig") as file:
+            rows = [json.loads(line) for line in file if line.strip()]
+    except (OSError, ValueError) as error:
+        raise UserError(f"without tandem_rl.addons, {name} must be a JSONL file: {error}") from None
+    if not rows or not all(isinstance(row, dict) and "prompt" in row for row in rows):
+        raise UserError(f"without tandem_rl.addons, each row of {name} needs a column `prompt`")
+    return rows
+
+
+def comparisons() -> tuple[list[Row], list[Row]]:
+    """builtin:compare's rows for training, and those held out. Half of each set is true.
+
+    A reply is one token, so neither length nor format can win.
+    """
+    examples = [(72, 35), (18, 64), (41, 93), (56, 27)]
+    opening = [{"role": "system", "content": "Is it true? Reply yes or no."}]
+
+    def row(a: int, b: int) -> Row:
+        asked = [*opening, {"role": "user", "content": f"{a} > {b}"}]
+        return {"prompt": asked, "answer": "yes" if a > b else "no"}
+
+    for example in examples:
+        shown = row(*example)
+        opening = [*shown["prompt"], {"role": "assistant", "content": shown["answer"]}]
+    pairs = list(itertools.combinations(range(10, 100), 2))
+    pairs = [pairs[i] for i in np.random.RandomState(0).permutation(len(pairs))]
+    pairs.sort(key=lambda pair: pair in examples or pair[::-1] in examples)  # none is held out
+    rows = [row(*(pair if i % 2 else pair[::-1])) for i, pair in enumerate(pairs)]
+    return rows[200:], rows[:200]

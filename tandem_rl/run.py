@@ -1,0 +1,333 @@
+"""A run's --output_dir: logs, checkpoints and the export. docs/reference.md has their formats.
+
+A checkpoint appears by a single rename, with checksums of all that is in it. It records how long
+the logs were, and resuming cuts them back to that, so each step ends up in them exactly once.
+"""
+
+import base64
+import contextlib
+import json
+import shutil
+import zlib
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import filelock
+import msgspec
+import numpy as np
+
+from tandem_rl import files, flags
+from tandem_rl.config import FIXED, Config
+from tandem_rl.console import UserError, say, warn
+from tandem_rl.engine.pretrained import EXPORTED, MARK, Pretrained
+from tandem_rl.engine.tensor_files import (
+    INDEX,
+    TensorFiles,
+    Tensors,
+    changed,
+    checksum,
+    read_json,
+    write_tensors,
+)
+from tandem_rl.episode import FORMAT, Group
+from tandem_rl.problems import Problems
+
+Json = dict[str, Any]
+LOGS = ("metrics.jsonl", "episodes.jsonl")
+_CHECKPOINT = ("state.json", INDEX, "model*.safetensors")
+_AFRESH = "or start afresh in another --output_dir"
+
+
+class Run:
+    def __init__(self, config: Config) -> None:
+        """Locks the folder. Nothing in it is replaced until `begin`."""
+        self.config = config
+        self.path = Path(config.output_dir).expanduser().absolute()
+        self.path.mkdir(parents=True, exist_ok=True)
+        self._lock = filelock.FileLock(self.path / ".lock", timeout=0, thread_local=False)
+        self.close = self._lock.release
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise UserError(
+                f"another trainer is using {self.path}; choose another --output_dir"
+            ) from None
+
+    def inspect(
+        self, code: list[str], problems: Problems | None, held_out: Problems | None, kind: str
+    ) -> None:
+        """Refuses a folder that is not this run's. `kind` is what the trainer learns from."""
+        self.before = read_json(self.path / "config.json")  # the record of an earlier start
+        self.checkpoint, self.saved = newest_whole(self.path)
+        if max(self.before.get("format", 0), self.saved["format"]) > FORMAT:
+            raise UserError(f"{self.path} was written by a newer Tandem; upgrade to resume it")
+        self._unsaved = upgrade(self) if self.checkpoint else {}
+        self._pinned = self.before if self.checkpoint else {}
+        self.record = {"format": FORMAT, **vars(self.config)}
+        self.record["began"] = self._pinned.get("began", datetime.now().isoformat("T", "seconds"))
+        self.step = self.saved["step"]
+        self.updates = self.saved["updates"]
+        # A saved score holds only for the same held-out problems, judged by the same reward.
+        self._exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward}"
+        is_same_exam = self.saved.get("exam") == self._exam
+        self.evaluated = self.saved.get("evaluated", -1) if is_same_exam else -1  # the step
+        self._score = self.saved.get("score") if is_same_exam else None
+
+        for name in ("model", "adapter") if self.config.lora_rank else ("model",):
+            self._check_export(self.path / name)
+        if "dataset_sha256" not in self.before:  # no run has been here
+            names = [*LOGS, "config.json", "curves.png", "samples.txt"]
+            for path in (*(self.path / name for name in names), *checkpoints(self.path)):
+                if path.exists():
+                    raise UserError(f"this run did not write {path}. Move it, {_AFRESH}")
+        self.pin("the way that this script learns", "learns_from", kind)
+        self._check_flags(code)
+        self.pin("--dataset", "dataset_sha256", problems and problems.fingerprint)
+
+    def _check_export(self, folder: Path) -> None:
+        is_ours = self.checkpoint and (folder / MARK).exists()
+        files.refuse_to_replace(folder, EXPORTED if is_ours else ())
+
+    # Whether it is the same run as before
+
+    def _check_flags(self, code: list[str]) -> None:
+        """What a flag names is known by its content, since it may move: see `pin`."""
+        by_content = {"chat_template", "model_id" if "model_crc32" in self.before else ""}
+        for name in flags.in_scope(FIXED) if self.checkpoint else ():
+            was, now = (flags.listed(record[name]) for record in (self.before, self.record))
+            if name in ("task", "reward"):
+                was, now = ([spec.rpartition(":")[2] for spec in specs] for specs in (was, now))
+            if was != now and name not in by_content:
+                raise UserError(
+                    f"{self.path} was trained with --{name} {self.before[name]!r}, not "
+                    f"{self.record[name]!r}. Change it back to resume, {_AFRESH}"
+                )
+        if self.step > self.config.max_steps:
+            raise UserError(f"{self.path} is at step {self.step}; raise --max_steps, {_AFRESH}")
+        if self._pinned.get("code", code) != code:
+            warn("the --task or --reward file has changed since this run was saved")
+        self.record["code"] = code
+
+    def pin(self, flag: str, key: str, fingerprint: object) -> None:
+        """Records what a flag names, as `key` in config.json. A resumed run must have the same."""
+        self.record[key] = fingerprint
+        if self._pinned.get(key, fingerprint) != fingerprint:
+            raise UserError(
+                f"{flag} has other content than {self.path} began with; restore it, {_AFRESH}"
+            )
+
+    def pin_model(self, source: Pretrained, template: str) -> None:
+        self.record |= {"model_name": source.name, "revision": source.revision}
+        self.pin("--model_id", "model_crc32", checksum(*source.files))
+        self.pin("--chat_template", "template", template)
+
+    @property
+    def revision(self) -> str | None:
+        """A hub model stays at the commit that the run began with."""
+        is_same = self._pinned.get("model_id") == self.config.model_id
+        return self._pinned.get("revision") if is_same else None
+
+    # Resuming
+
+    def saved_tensors(self, shapes: dict[str, tuple[int, ...]]) -> Tensors:
+        """All that the checkpoint has, which must be just these; nothing, if the run is new."""
+        if not self.checkpoint:
+            return
+        say(f"resuming from {self.checkpoint}")
+        stored = TensorFiles(self.checkpoint)
+        unsaved = {name: x for name, x in self._unsaved.items() if name in shapes}
+        if odd := shapes.keys() ^ {*stored.where, *unsaved}:
+            raise UserError(
+                f"{self.checkpoint} and this trainer do not both have {min(odd)}. Use the "
+                f"optimizer and the script that it was saved with, {_AFRESH}"
+            )
+        yield from unsaved.items()
+        yield from stored.each({name: shapes[name] for name in stored.where})
+
+    def saved_state(self) -> Json:
+        """What Trainer.state was."""
+        return _unpacked(self.saved["state"]) if "state" in self.saved else {}
+
+    def begin(self) -> None:
+        files.write_text(self.path / "config.json", files.as_json(self.record))
+        for leftover in self.path.glob("checkpoints/.step-*"):
+            shutil.rmtree(leftover)
+        for folder in self.path.glob("checkpoints/step-?????????"):
+            if int(folder.name[-9:]) > self.step:
+                folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
+        for name in LOGS:
+            length = self.saved["logs"].get(name, 0)
+            files.cut(self.path / name, length)
+            if (self.path / name).stat().st_size < length:
+                warn(f"{name} is shorter than the checkpoint recorded, so it will have a gap")
+
+    # Writing
+
+    def log(self, name: str, lines: Iterable[str]) -> None:
+        files.append(self.path / name, lines)
+
+    def add_step(self, line: Json) -> None:
+        self.log("metrics.jsonl", [json.dumps(line)])
+        self.step = line["step"]
+        self.updates += line["updates"]
+        self._score = None
+
+    def add_evaluation(self, line: Json, groups: list[Group]) -> None:
+        episodes = "".join(x + "\n" for group in groups for x in group.log_lines(self.step, 0.0))
+        files.write_text(files.unused(self.path / f"evaluations/step-{self.step}.jsonl"), episodes)
+        self.log("metrics.jsonl", [json.dumps(line)])
+        self.evaluated = self.step
+        self._score = [line["eval/pass@1"], line["eval/reward"] or 0]
+
+    def save(self, tensors: Callable[[], Tensors], state: Json) -> None:
+        """Nothing is saved before the first step. At a step that is saved, only state.json is."""
+        if not self.step:
+            return
+        for name in LOGS:
+            files.sync(self.path / name)
+        saved = self.saved | {"step": self.step, "updates": self.updates}
+        saved |= {"evaluated": self.evaluated, "exam": self._exam, "score": self._score}
+        saved["logs"] = {name: (self.path / name).stat().st_size for name in LOGS}
+        saved |= {"run": self.record, "state": _packed(state)}
+        folder = self.path / f"checkpoints/step-{self.step:09d}"
+
+        def fill(draft: Path) -> None:
+            write_tensors(draft, tensors())
+            saved["files"] = {path.name: checksum(path) for path in draft.iterdir()}
+            (draft / "state.json").write_text(_sealed(saved))
+
+        if folder == self.checkpoint:
+            files.write_text(folder / "state.json", _sealed(saved))
+        else:
+            files.write_folder(folder, fill)
+        self.checkpoint = folder
+        self.saved = saved
+        for old in checkpoints(self.path)[: -self.config.max_to_keep]:
+            if old != self.best()[1]:
+                files.discard(old, _CHECKPOINT)
+
+    def best(self) -> tuple[list[float], Path | None]:
+        """The highest score on these held-out problems, and the newest checkpoint that has it."""
+        scored: list[tuple[list[float], Path | None]] = []
+        for folder in checkpoints(self.path):
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # damaged, or with no score
+                state = read_json(folder / "state.json")
+                if state["exam"] == self._exam:
+                    scored.append(([*state["score"]], folder))
+        return max(scored, default=([], None))
+
+    def export(self, name: str, write: Callable[[Path], None]) -> None:
+        def fill(draft: Path) -> None:
+            write(draft)
+            (draft / MARK).write_text(files.as_json(self.record))
+
+        self._check_export(self.path / name)
+        files.write_folder(self.path / name, fill)
+        say(f"the trained {name} is in {self.path / name}")
+
+
+class Results:
+    """The files that --evaluate or --score writes. An earlier one's are kept, under numbers."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._folder = Path(config.output_dir).expanduser().absolute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._drafts: dict[str, Path] = {}
+        if config.evaluate and (self._folder / "config.json").exists():
+            raise UserError(f"{self._folder} holds a run or a model; give another --output_dir")
+
+    def add(self, name: str, lines: Iterable[str]) -> None:
+        """They appear under this name when `write` is called."""
+        if name not in self._drafts:
+            self._drafts[name] = self._folder / f".{name}.draft"
+            files.cut(self._drafts[name], 0)
+        files.append(self._drafts[name], lines)
+
+    def write(self, result: Json) -> None:
+        c = self._config
+        names = (
+            ["eval.json", "episodes.jsonl", "predictions.jsonl"] if c.evaluate else ["score.json"]
+        )
+        text = files.as_json({"format": FORMAT, "model_id": c.model_id} | result)
+        self.add(names[0], text.splitlines())
+        for path in (self._folder / name for name in names):
+            if path.exists():
+                say(f"the earlier {path.name} is now {path.rename(files.unused(path))}")
+            if path.name in self._drafts:
+                self._drafts[path.name].rename(path)
+        say(f"{self._folder / names[0]}:\n{text}")
+
+
+def upgrade(run: Run) -> dict[str, np.ndarray]:
+    """Makes an earlier release's run read as today's. Returns the tensors that it did not store."""
+    assert run.checkpoint
+    if run.before and "began" not in run.before:  # the first release, which marked no exports
+        for folder in filter(Path.is_dir, (run.path / "model", run.path / "adapter")):
+            files.write_text(folder / MARK, files.as_json(run.before))
+    run.before = vars(Config()) | {"learns_from": "rewards"} | run.before
+    has_count = "count" in TensorFiles(run.checkpoint).where  # of AdamW's updates
+    return {} if has_count else {"count": np.array(run.saved["updates"], np.int32)}
+
+
+# Checkpoints
+
+
+def checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    return sorted(path.parent for path in run.glob("checkpoints/step-?????????/state.json"))
+
+
+def newest_whole(run: Path) -> tuple[Path | None, Json]:
+    """With its state.json; or, if there is no checkpoint at all, the state of a new run."""
+    for folder in reversed(checkpoints(run)):
+        try:
+            return folder, read_state(folder)
+        except (ValueError, OSError, TypeError, RecursionError) as error:
+            warn(f"{folder} is damaged ({error}), so the checkpoint before it is tried")
+    if checkpoints(run):
+        raise UserError(f"every checkpoint in {run} is damaged; restore one, {_AFRESH}")
+    return None, {"format": FORMAT, "step": 0, "updates": 0, "logs": {}}
+
+
+def read_state(folder: Path) -> Json:
+    """Raises ValueError, TypeError or OSError if any byte is not as it was written."""
+    text = (folder / "state.json").read_bytes()
+    state = dict(json.loads(text))
+    is_first_release = state.keys() == {"format", "step", "updates", "evaluated", "logs"}
+    if not is_first_release and _sealed(state).encode() != text:  # which had no checksums
+        raise ValueError("state.json has changed")
+    if name := changed(folder, state.get("files", {})):
+        raise ValueError(f"{name} has changed")
+    TensorFiles(folder)  # without checksums, this finds a short file
+    return state
+
+
+def _sealed(state: Json) -> str:
+    content = {name: value for name, value in state.items() if name != "crc32"}
+    return files.as_json(content | {"crc32": zlib.crc32(json.dumps(content).encode())})
+
+
+# Trainer.state is stored as MessagePack, which unlike JSON keeps keys that are numbers.
+
+
+def _packed(state: Json) -> str:
+    def array(value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if (x := np.asarray(value)).dtype == object:
+            raise TypeError(f"Trainer.state may hold JSON values and arrays, not {value!r:.80}")
+        kind = x.dtype.name if x.dtype.kind == "V" else x.dtype.str  # bfloat16 has only a name
+        return msgspec.msgpack.Ext(1, msgspec.msgpack.encode((kind, x.shape, x.tobytes())))
+
+    return base64.b64encode(msgspec.msgpack.encode(state, enc_hook=array)).decode()
+
+
+def _unpacked(text: str) -> Json:
+    def array(code: int, data: memoryview) -> np.ndarray:
+        kind, shape, raw = msgspec.msgpack.decode(data)
+        return np.frombuffer(raw, kind).reshape(shape).copy()
+
+    return msgspec.msgpack.decode(base64.b64decode(text), ext_hook=array)

@@ -1,1 +1,0 @@
-"""The sampler: continuous batching, the decode loop and the cache."""

@@ -1,0 +1,200 @@
+"""The user's tasks and rewards: finding them, and calling them without trusting them to return.
+
+Each is named as FILE.py:name or package.module:name, or is passed as an object. Code never crosses
+the socket, so a trainer and a worker compare fingerprints of their own copies.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import pkgutil
+import queue
+import re
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import comms
+from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config
+from tandem_rl.console import UserError
+
+BUILTIN_TASKS = (*HARMLESS_TASKS, "swe")
+_modules_in: dict[Path, set[str]] = {}  # each of the user's folders that is on Python's path
+
+
+def source_file(spec: str) -> Path | None:
+    """None for code that is built in, installed, or an object."""
+    if spec.startswith(OBJECT) or spec in (*BUILTIN_TASKS, "task"):
+        return None
+    where, _, name = spec.rpartition(":")
+    if not name.isidentifier() or not re.fullmatch(r".*\.py|\w+(\.\w+)*", where):
+        raise UserError(
+            f"{spec!r} must have the form FILE.py:name or package.module:name "
+            f"(built-in tasks: {', '.join(BUILTIN_TASKS)})"
+        )
+    if where.endswith(".py") and not Path(where).is_file():
+        raise UserError(f"{spec}: there is no file {Path(where).resolve()}")
+    return Path(where).resolve() if where.endswith(".py") else None
+
+
+def fingerprints(config: Config) -> list[str]:
+    """Of the task and the rewards, as docs/protocol.md spells them."""
+    found = []
+    for flag, spec in [("task", config.task), *(("reward", spec) for spec in config.reward)]:
+        if path := source_file(spec):
+            digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+            spec = f"FILE.py:{spec.rpartition(':')[2]} (content {digest[:12]})"
+        if spec not in HARMLESS_TASKS:
+            found.append(f"--{flag} {spec}")
+    return found
+
+
+# Importing
+
+
+def load(spec: str, given: Any = None) -> Callable:
+    """`given` is the object itself, if that was passed in place of a name."""
+    where, _, name = spec.rpartition(":")
+    if not spec.startswith(OBJECT):
+        try:
+            given = getattr(_import(where, source_file(spec)), name, None)
+        except (ImportError, SyntaxError) as error:
+            clash = [
+                str(f) for f, names in _modules_in.items() if getattr(error, "name", 0) in names
+            ]
+            fix = "mend it, or install what it needs"
+            if len(clash) > 1:
+                fix = f"{' and '.join(clash)} each have a module of that name, so rename one"
+            raise UserError(f"{spec} cannot be imported: {error}; {fix}") from None
+    if not callable(given):
+        raise UserError(f"{spec} is not a function or a class, but {given!r:.80}")
+    return given
+
+
+def _import(name: str, path: Path | None) -> ModuleType:
+    """A file can import what is beside it. It keeps its name if that is free, as pickle needs."""
+    if not path:
+        _add_folder(Path.cwd())
+        return importlib.import_module(name)
+    root = next(p for p in path.parents if not (p / "__init__.py").exists() or p == p.parent)
+    name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    _add_folder(root)
+    top = None if "." in path.stem else importlib.util.find_spec(name.partition(".")[0])
+    if top and Path(top.origin or "/").resolve().is_relative_to(root):
+        return importlib.import_module(name)
+    alias = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # as math.py needs
+    if alias not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(alias, path)
+        sys.modules[alias] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[alias])
+        except BaseException:
+            del sys.modules[alias]  # as `import` does, so that a mended file is run afresh
+            raise
+    return sys.modules[alias]
+
+
+def _add_folder(folder: Path) -> None:
+    """A name that two of the user's folders have is made unimportable, and never guessed at."""
+    importlib.invalidate_caches()
+    if folder not in _modules_in:
+        names = {module.name for module in pkgutil.iter_modules([str(folder)])}
+        for clash in names & set().union(*_modules_in.values()) - sys.stdlib_module_names:
+            sys.modules[clash] = None  # type: ignore[assignment]
+        _modules_in[folder] = names
+        sys.path.append(str(folder))
+
+
+# Calling
+
+
+class TimeLimitError(Exception):
+    """Distinct from any TimeoutError that the user's code raises itself."""
+
+    def __init__(self, name: str, seconds: float) -> None:
+        super().__init__(f"{name} did not return within its limit of {seconds:g} s")
+
+
+class Caller:
+    """An executor whose one thread stays the same, as SQLite connections and browsers require.
+
+    Unlike ThreadPoolExecutor's, it can be the main thread, and if stuck it does not block exit.
+    """
+
+    def __init__(self, has_own_thread: bool = True) -> None:
+        self._calls = queue.SimpleQueue[Any]()
+        self.latest: Future | None = None
+        if has_own_thread:
+            comms.spawn(self.serve)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.latest or self.latest.done()
+
+    def submit(self, call: Callable[[], Any]) -> Future:
+        self.latest = future = Future[Any]()
+        future.set_running_or_notify_cancel()  # a call can be abandoned, but not cancelled
+        self._calls.put((call, future))
+        return future
+
+    def serve(self) -> None:
+        for call, future in iter(self._calls.get, None):
+            try:
+                future.set_result(call())
+            except BaseException as error:
+                future.set_exception(ordinary(error))
+                is_main = threading.current_thread() is threading.main_thread()
+                if is_main and isinstance(error, KeyboardInterrupt):
+                    raise
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+
+def in_background(call: Callable[[], Any]) -> Future:
+    with contextlib.closing(Caller()) as caller:
+        return caller.submit(call)
+
+
+async def on_thread(call: Callable[[], Any]) -> Any:
+    """asyncio.to_thread, with no limit on threads, and no waiting for them once it is cancelled."""
+    return await asyncio.wrap_future(in_background(call))
+
+
+def resolved(result: Any, seconds: float, name: str = "a coroutine") -> Any:
+    """What a plain or an async function came to. The wait blocks this thread.
+
+    All async code shares one loop, since clients and semaphores are tied to their first.
+    """
+    if not inspect.isawaitable(result):
+        return result
+
+    async def in_time() -> Any:
+        try:
+            async with asyncio.timeout(seconds) as limit:  # cancelling frees the locks it holds
+                return await without_exit(result)
+        except TimeoutError as error:
+            raise TimeLimitError(name, seconds) if limit.expired() else error from error.__cause__
+
+    return comms.start(in_time(), thread="user").result(seconds + 5)
+
+
+async def without_exit(awaitable: Any) -> Any:
+    try:
+        return await awaitable
+    except (SystemExit, KeyboardInterrupt) as error:  # either would stop the whole loop
+        raise ordinary(error) from None
+
+
+def ordinary(error: BaseException) -> Exception:
+    """exit() is not the worker's to obey, and StopIteration cannot cross a coroutine."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    return RuntimeError(f"the code raised {error!r}")
