@@ -6,7 +6,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # this checkout's flags
 
-from tandem_rl.config import SCOPES
+from tandem_rl.config import FIXED, FREE, LOCAL, OFFLINE
 from tandem_rl.flags import FIELDS, in_scope
 
 OPENING = """# Flags
@@ -18,8 +18,8 @@ a built-in name or a TOML file. A resumed run's dataset may move, but not change
 
 def page() -> str:
     lines = [OPENING]
-    for scope, title in SCOPES.items():
-        lines += [f"## {title.capitalize()}", ""]
+    for scope in (FIXED, FREE, LOCAL, OFFLINE):
+        lines += [f"## {scope.capitalize()}", ""]
         for field in (FIELDS[name] for name in in_scope(scope)):
             values = [] if field.default in (None, "", ()) else [f"**{field.default}**"]
             if typing.get_origin(field.type) is typing.Literal:
