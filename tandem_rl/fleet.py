@@ -58,6 +58,13 @@ class Ticket:
     step: int  # how many have been trained when its group is used
     oldest_version: int  # that may play it
     lost_on: set[str] = field(default_factory=set)  # workers that left with it
+    preferred: int | None = None  # the worker that should play it
+    issued: float = 0.0  # when one was last given it
+    result: Any = None  # a future of its group, or of None if its worker leaves
+
+    def __lt__(self, other: "Ticket") -> bool:
+        """The lowest number goes first."""
+        return self.number < other.number
 
     def group(self, worker: int, version: int, episodes: list[Episode]) -> Group:
         return Group(self.number, self.row, worker, version, episodes, self.attempt)
@@ -68,17 +75,6 @@ class Ticket:
 
 
 Draw = Callable[[int], Ticket]  # given the attempt
-
-
-@dataclass(order=True)
-class Order:
-    """A ticket on its way to a worker, or in its hands. The lowest number goes first."""
-
-    number: int
-    ticket: Ticket = field(compare=False)
-    preferred: int | None = field(compare=False)  # worker
-    result: asyncio.Future = field(compare=False, default_factory=asyncio.Future)
-    issued: float = 0.0
 
 
 class Hello(msgspec.Struct):
@@ -106,31 +102,31 @@ class Peer:
     hello: Hello
     index: int
     seat: int  # numbers the workers of one host, so that each has its own device
-    orders: dict[int, Order] = field(default_factory=dict)
-    unsent: list[Order] = field(default_factory=list)
+    held: dict[int, Ticket] = field(default_factory=dict)
+    unsent: list[Ticket] = field(default_factory=list)
     load: int = 0  # in episodes
     delivered: int = 0
     rest: float = 0.0  # after its next failure
     rests_until: float = 0.0
-    is_slow_until: float = 0.0
+    slow_until: float = 0.0
     idle_since: float = field(default_factory=time.monotonic)
     idle_seconds: float = 0.0
 
-    def can_take(self, order: Order) -> bool:
+    def can_take(self, ticket: Ticket) -> bool:
         """A result names only its ticket, so a worker may not hold two attempts of one."""
-        tickets = [each.ticket for each in (order, *itertools.islice(self.orders.values(), 1))]
-        if self.orders and any(len(ticket.lost_on) >= LOSSES_ALONE for ticket in tickets):
+        first = next(iter(self.held.values()), None)
+        if first and max(len(first.lost_on), len(ticket.lost_on)) >= LOSSES_ALONE:
             return False
         is_ready = self.link.version is not None and time.monotonic() >= self.rests_until
-        return is_ready and self.load < self.hello.room and order.number not in self.orders
+        return is_ready and self.load < self.hello.room and ticket.number not in self.held
 
-    def take(self, order: Order) -> None:
-        order.issued = time.monotonic()
-        if not self.orders:
-            self.idle_seconds += order.issued - self.idle_since
-        self.orders[order.number] = order
-        self.unsent.append(order)
-        self.load += order.ticket.episodes
+    def take(self, ticket: Ticket) -> None:
+        ticket.issued = time.monotonic()
+        if not self.held:
+            self.idle_seconds += ticket.issued - self.idle_since
+        self.held[ticket.number] = ticket
+        self.unsent.append(ticket)
+        self.load += ticket.episodes
 
 
 class Stopped(Exception):
@@ -150,10 +146,10 @@ class Fleet:
         self.version: comms.Version | None = None
         self._welcome = futures.Future[dict[str, Any]]()
         self._server: comms.Server | None = None
-        self._queue: list[Order] = []  # a heap
+        self._queue: list[Ticket] = []  # a heap
         self._news = asyncio.Event()
         self._tasks: set[asyncio.Task] = set()
-        self._fatal = futures.Future[None]()
+        self._fatal: Exception | None = None
         self._evaluated = 0  # tickets
         self._durations = deque[float](maxlen=64)
         self._fates = deque[tuple[tuple[Problems, int], bool]](maxlen=100)  # (row, it worked)
@@ -206,7 +202,8 @@ class Fleet:
         problems = self.problems
 
         def ticket(number: int, attempt: int) -> Ticket:
-            row = range(len(problems.rows))[choose(number, attempt)]
+            if (row := int(choose(number, attempt))) not in range(len(problems.rows)):
+                raise UserError(f"choose gave {row}, which is no row of {problems.name}")
             seed = [c.seed, number, attempt] if attempt else [c.seed, number]
             step = number // c.batch_size
             oldest = max(step - c.max_staleness, 0)
@@ -229,13 +226,12 @@ class Fleet:
         step = self.version.number
 
         def ticket(number: int, row: int, attempt: int) -> Ticket:
-            source, count = problems, samples
-            if attempt:  # other work, which only tells a bad row from an outage
-                source, count = self.problems, c.num_generations
-                row = source.draw(c.seed, -number, attempt)
-            return Ticket(
-                number, attempt, source, row, count, temperature, [c.seed, row], step, step
-            )
+            # A later attempt is other work, which only tells a bad row from an outage.
+            source = self.problems if attempt else problems
+            count = c.num_generations if attempt else samples
+            row = source.draw(c.seed, -number, attempt) if attempt else row
+            seed = [c.seed, row]
+            return Ticket(number, attempt, source, row, count, temperature, seed, step, step)
 
         self._evaluated += len(problems)
         draws = [
@@ -248,36 +244,37 @@ class Fleet:
         started = time.monotonic()
         notice = 20
         while not self.is_stopping:
-            if self._fatal.done():
-                self._fatal.result()
+            if self._fatal:
+                raise self._fatal
             if futures.wait([group], 0.1).done or group.cancelled():
                 return group.result()
             if time.monotonic() > started + notice:
-                busy = [peer.index for peer in self.peers if peer.orders]
+                busy = [peer.index for peer in self.peers if peer.held]
                 what = f"workers {busy} to finish" if busy else f"a worker at {self.address}"
                 say(f"waiting for {what} ({notice} s so far)")
                 notice += min(notice, 300)
         raise Stopped
 
     def start(self, coroutines: list[Coroutine]) -> list[futures.Future]:
-        """They begin together, and end when the fleet closes. The first error ends the run."""
-
-        async def watched(coroutine: Coroutine) -> Any:
-            self._tasks.add(task := asyncio.current_task())  # type: ignore[arg-type]
-            try:
-                return await coroutine
-            except Exception as error:
-                if not self._fatal.done():
-                    self._fatal.set_exception(error)
-                raise
-            finally:
-                self._tasks.remove(task)  # type: ignore[arg-type]
+        """They begin together, and end when the fleet closes."""
 
         async def together() -> list[futures.Future]:
             self._tell()
-            return [comms.start(watched(coroutine)) for coroutine in coroutines]
+            return [comms.start(self._watch(coroutine)) for coroutine in coroutines]
 
         return comms.start(together()).result()
+
+    async def _watch(self, coroutine: Coroutine) -> Any:
+        """The first error ends the run."""
+        task: Any = asyncio.current_task()
+        self._tasks.add(task)
+        try:
+            return await coroutine
+        except Exception as error:
+            self._fatal = self._fatal or error
+            raise
+        finally:
+            self._tasks.remove(task)
 
     def close(self, farewell: comms.Header | None = None) -> None:
         """Without a farewell, remote workers wait for the trainer to come back."""
@@ -350,21 +347,22 @@ class Fleet:
                 break
         bad: list[Group] = []
         for ticket in failed:
-            group = await self.play(ticket, preferred=spare.worker)
+            ticket.preferred = spare.worker
+            group = await self.play(ticket)
             if not group.has_failed:
                 return group, bad
             self._give_up(ticket, group.episodes[0].error or "")
             bad.append(group)
         return spare, bad
 
-    async def play(self, ticket: Ticket, preferred: int | None = None) -> Group:
+    async def play(self, ticket: Ticket) -> Group:
         """If its worker leaves, another plays it. If one dies with it alone, it has failed."""
         while True:
             losses = len(ticket.lost_on)
-            order = Order(ticket.number, ticket, preferred)
-            heapq.heappush(self._queue, order)
+            ticket.result = asyncio.Future()
+            heapq.heappush(self._queue, ticket)
             self._tell()
-            if group := await order.result:
+            if group := await ticket.result:
                 return group
             if len(ticket.lost_on) > losses >= LOSSES_ALONE:
                 return ticket.failed("the workers that play it die, or stop answering")
@@ -399,32 +397,29 @@ class Fleet:
             while self._queue and (peer := self._taker(self._queue[0])):
                 peer.take(heapq.heappop(self._queue))
             for peer in self.peers:
-                if not peer.orders and not peer.rest:
+                if not peer.held and not peer.rest:
                     self._help_out(peer)
             if any(peer.unsent for peer in self.peers):
                 self._tell()
             await self._hear_news()
 
-    def _taker(self, order: Order) -> Peer | None:
+    def _taker(self, ticket: Ticket) -> Peer | None:
         """The least busy, though one that has lately been slow comes last."""
         now = time.monotonic()
-        preferred = [p for p in self.peers if p.index == order.preferred and now > p.is_slow_until]
-        able = [peer for peer in preferred or self.peers if peer.can_take(order)]
-        return min(able, key=lambda peer: (now < peer.is_slow_until, peer.load), default=None)
+        preferred = [p for p in self.peers if p.index == ticket.preferred and now > p.slow_until]
+        able = [peer for peer in preferred or self.peers if peer.can_take(ticket)]
+        return min(able, key=lambda peer: (now < peer.slow_until, peer.load), default=None)
 
     def _help_out(self, idle: Peer) -> None:
         """Overdue tickets are played twice, and the first result counts."""
         patience = max(OVERDUE * statistics.median(self._durations or [FIRST_GUESS_SECS]), 1)
         now = time.monotonic()
         for slow in self.peers:
-            for order in list(slow.orders.values()):
-                if (
-                    now > order.issued + patience
-                    and not order.result.done()
-                    and idle.can_take(order)
-                ):
-                    idle.take(order)
-                    slow.is_slow_until = now + 10 * patience
+            for ticket in list(slow.held.values()):
+                is_overdue = now > ticket.issued + patience and not ticket.result.done()
+                if is_overdue and idle.can_take(ticket):
+                    idle.take(ticket)
+                    slow.slow_until = now + 10 * patience
 
     # One worker
 
@@ -437,7 +432,7 @@ class Fleet:
             peer = self._admit(link, hello, address)
             await link.send(welcome | {"index": peer.index, "seat": peer.seat})
             link.set_timeout(self.config.heartbeat_timeout_secs)
-            feeding = asyncio.create_task(self._feed(peer))
+            feeding = asyncio.create_task(self._watch(self._feed(peer)))
             while True:
                 self._hear(peer, await link.receive())
         except (ValueError, KeyError, OverflowError) as error:
@@ -445,7 +440,7 @@ class Fleet:
             warn(f"refused a worker at {address or 'this host'}: {reason!a:.600}")
             last_words = {"kind": "refused", "reason": reason}
         except OSError as error:
-            if peer and peer.orders and not self.is_closed:
+            if peer and peer.held and not self.is_closed:
                 say(f"worker {peer.index} left ({one_line(error):.300})")
         finally:
             if peer:
@@ -485,7 +480,7 @@ class Fleet:
         """Always the newest weights, so a slow worker skips some versions. Then its tickets."""
         with contextlib.suppress(OSError):  # `serve` hears of it too
             while True:
-                tickets = [self._message(order.ticket) for order in peer.unsent]
+                tickets = [self._message(ticket) for ticket in peer.unsent]
                 peer.unsent = []
                 is_behind = self.version and self.version.number != peer.link.version
                 if self.version and is_behind:
@@ -510,27 +505,27 @@ class Fleet:
         if message.header["kind"] not in ("group", "failed"):
             return say(f"worker {peer.index} says {message.header!a:.400}")
         result = msgspec.convert(message.header, Result)
-        if not (order := peer.orders.get(result.ticket)):
+        if not (ticket := peer.held.get(result.ticket)):
             raise ValueError(f"ticket {result.ticket} was not given to this worker")
         if message.header["kind"] == "failed":
-            group = order.ticket.failed(str(result.error), peer.index)
+            group = ticket.failed(str(result.error), peer.index)
         else:
-            group = self._checked(order.ticket, peer.index, result, message.arrays)
-        del peer.orders[order.number]
-        peer.load -= order.ticket.episodes
+            group = self._checked(ticket, peer.index, result, message.arrays)
+        del peer.held[ticket.number]
+        peer.load -= ticket.episodes
         peer.delivered += 1
         peer.idle_since = time.monotonic()
         group.idle_seconds = peer.idle_seconds
         peer.idle_seconds = 0.0
         if group.has_failed:
-            self._note_failure(peer, order, group.episodes[0].error or "")
+            self._note_failure(peer, ticket, group.episodes[0].error or "")
         elif group.episodes:
             peer.rest = peer.rests_until = 0.0
             self._failing_since = None
-            self._fates.append(((order.ticket.problems, group.row), True))
-            self._durations.append(time.monotonic() - order.issued)
-        if not order.result.done():
-            order.result.set_result(group)
+            self._fates.append(((ticket.problems, group.row), True))
+            self._durations.append(time.monotonic() - ticket.issued)
+        if not ticket.result.done():
+            ticket.result.set_result(group)
         self._tell()
 
     def _checked(self, ticket: Ticket, worker: int, result: Result, arrays: comms.Arrays) -> Group:
@@ -549,28 +544,28 @@ class Fleet:
                 raise ValueError("an episode is over --max_turns or --max_response_length")
         return ticket.group(worker, min(used), episodes)
 
-    def _note_failure(self, peer: Peer, order: Order, error: str) -> None:
+    def _note_failure(self, peer: Peer, ticket: Ticket, error: str) -> None:
         """The worker rests, twice as long each time. A long outage ends the run."""
-        warn(f"ticket {order.number} failed on worker {peer.index}: {_last_line(error)}")
+        warn(f"ticket {ticket.number} failed on worker {peer.index}: {_last_line(error)}")
         now = time.monotonic()
-        if order.issued > peer.rests_until:  # work that fails together counts once
+        if ticket.issued > peer.rests_until:  # work that fails together counts once
             peer.rests_until = now + peer.rest
             peer.rest = min(2 * peer.rest + 0.1, LONGEST_REST_SECS)
         # Work that is still being played may yet succeed, so the time since it began is left out.
-        playing = [o.issued for p in self.peers for o in p.orders.values() if not o.result.done()]
+        playing = [t.issued for p in self.peers for t in p.held.values() if not t.result.done()]
         self._failing_since = self._failing_since or now
         limit = OUTAGE_SECS if self._durations else FIRST_OUTAGE_SECS
-        if min(playing, default=now) > self._failing_since + limit and not self._fatal.done():
+        if min(playing, default=now) > self._failing_since + limit:
             message = f"every ticket keeps failing, and has for {limit} s. The last:\n{error}"
-            self._fatal.set_exception(UserError(message))
+            self._fatal = UserError(message)
 
     def _lose(self, peer: Peer) -> None:
         self.peers.remove(peer)
-        for order in peer.orders.values():
-            order.ticket.lost_on.add(peer.hello.name)
-            has_copy = any(other.orders.get(order.number) is order for other in self.peers)
-            if not has_copy and not order.result.done():
-                order.result.set_result(None)
+        for ticket in peer.held.values():
+            ticket.lost_on.add(peer.hello.name)
+            has_copy = any(other.held.get(ticket.number) is ticket for other in self.peers)
+            if not has_copy and not ticket.result.done():
+                ticket.result.set_result(None)
 
 
 def _first_free(taken: set[int]) -> int:
