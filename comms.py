@@ -308,9 +308,9 @@ def secret() -> str:
     """TANDEM_TOKEN, or else a file that only this user can read, made on first use."""
     if token := os.environ.get("TANDEM_TOKEN", "").strip():
         return token
-    path = Path(
-        os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "tandem/token"
-    )
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    if not (path := Path(folder, "tandem/token")).is_absolute():
+        raise RefusedError("this user has no home folder to keep a secret in; set TANDEM_TOKEN")
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:

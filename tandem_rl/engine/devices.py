@@ -28,8 +28,8 @@ def prepare(kind: str = "auto") -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # or it says that it has no torch
     if kind == "cpu":
         jax.config.update("jax_platforms", "cpu")
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.path.isabs(cache):
         jax.config.update("jax_compilation_cache_dir", f"{cache}/tandem/jax")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if platform.libc_ver()[0] == "glibc":
