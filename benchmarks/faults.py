@@ -128,7 +128,7 @@ def soak(folder: Path, steps: int, cleanup: contextlib.ExitStack) -> None:
     assert trainer.wait() == 0, said[-3000:]
     verify(folder, steps)
     done["hung rewards"] = len(re.findall(r"failed on worker.*within its limit", said))
-    done["damaged frames caught"] = said.count("was damaged")
+    done["lost connections"] = said.count("lost the trainer")
     print(dict(done), "| the noisy link:", noisy.counts, "| the slow link:", slow.counts)
     for name, sizes in memory.items():
         at = [max(s for s in sizes if s <= steps * share) for share in (0.5, 0.75, 0.98)]

@@ -9,12 +9,13 @@ import comms
 
 
 class Proxy:
-    """Set `flips` or `cuts` at any time. `counts` says what it has done."""
+    """Set `flips`, `cuts` or `capture` at any time. `counts` says what it has done."""
 
     def __init__(self, target: str, rate: float = 0, most_bytes: float = float("inf")) -> None:
         self.rate, self.most_bytes = rate, most_bytes  # a second; a connection, each way
         self.flips = {"to trainer": 0, "to worker": 0}  # 1: flip a bit of what comes next
         self.cuts, self.counts = 0, {"connections": 0, "flips": 0, "cuts": 0}
+        self.capture: dict[str, bytes] = {}  # what passes is added to the ways that are in it
         self._target, self._random = comms.split_address(target), random.Random(0)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -51,6 +52,8 @@ class Proxy:
                 if self.flips[way]:
                     self.flips[way], self.counts["flips"] = 0, self.counts["flips"] + 1
                     data[self._random.randrange(len(data))] ^= 1 << self._random.randrange(8)
+                if way in self.capture:
+                    self.capture[way] += data
                 sink.sendall(data)
                 sent += len(data)
                 time.sleep(len(data) / self.rate if self.rate else 0)
