@@ -152,6 +152,7 @@ def to_wire(episodes: list[Episode]) -> tuple[list[dict[str, Any]], dict[str, np
         {name: x for name, x in vars(e).items() if name not in ARRAYS} | {"length": len(e.tokens)}
         for e in episodes
     ]
+    _require(not too_deep(facts), "messages may be nested only 60 deep")
     joined = {n: np.concatenate([getattr(e, n) for e in episodes or [Episode()]]) for n in ARRAYS}
     return json.loads(_json(facts)), joined
 
@@ -160,6 +161,7 @@ def from_wire(
     facts: list[dict[str, Any]], arrays: dict[str, np.ndarray], vocabulary: int
 ) -> list[Episode]:
     """Raises ValueError or KeyError unless the episodes are safe to train on."""
+    _require(not too_deep(facts), "messages may be nested only 60 deep")
     lengths = msgspec.convert([fact["length"] for fact in facts], list[Whole])
     for name, dtype in ARRAYS.items():
         fits = arrays[name].shape == (sum(lengths),) and arrays[name].dtype == dtype
@@ -191,6 +193,17 @@ def rebuilt(values: dict[str, Any], vocabulary: int) -> Episode:
         )
         earlier = index
     return e
+
+
+def too_deep(value: Any, depth: int = 64) -> bool:
+    """JSON can be nested so deeply that it is read, and then cannot be written again."""
+    level = [value]
+    for _ in range(depth):
+        inside = (x.values() if isinstance(x, dict) else x for x in level)
+        level = [x for items in inside for x in items if isinstance(x, dict | list)]
+        if not level:
+            return False
+    return True
 
 
 def _require(condition: object, message: str) -> None:

@@ -33,6 +33,7 @@ from tandem_rl.config import Config, Length, Whole
 from tandem_rl.console import UserError, Warnings, one_line, say, warn
 from tandem_rl.engine.chat import ChatFiles
 from tandem_rl.episode import Episode, Group
+from tandem_rl.metrics import LONE_HINT
 from tandem_rl.problems import Problems
 
 LOSSES_ALONE = 2  # a ticket that has lost this many workers is played with no other beside it
@@ -378,7 +379,8 @@ class Fleet:
         good = len({row for row, worked in self._fates if worked})
         bad = len(dict(self._fates)) - good
         if bad > good and bad >= min(MANY_ROWS, len(ticket.problems) // 2 + 1):
-            raise UserError(f"most rows of {name} keep failing. Row {ticket.row}:\n{error}")
+            hint = LONE_HINT if ticket.episodes == 1 else ""
+            raise UserError(f"most rows of {name} keep failing. Row {ticket.row}:\n{error}{hint}")
 
     # Who plays what
 

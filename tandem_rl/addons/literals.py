@@ -8,7 +8,9 @@ import json
 import math
 from typing import Any
 
-DEEPEST = 48  # lists and objects inside one another
+from tandem_rl.episode import too_deep
+
+DEEPEST = 48  # lists and objects inside one another; less than a whole episode may have
 LONGEST_PYTHON = 100_000  # characters; Python's parser takes 500 bytes of memory for each
 
 
@@ -25,17 +27,6 @@ def _finite(text: str) -> float:
 STRICT = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=_finite)
 # pandas writes NaN for null.
 LENIENT = json.JSONDecoder(strict=False, parse_float=_finite, parse_constant=lambda _: None)
-
-
-def too_deep(value: Any, depth: int) -> bool:
-    """JSON can be nested so deeply that it is read, and then cannot be written again."""
-    level = [value]
-    for _ in range(depth):
-        inside = (x.values() if isinstance(x, dict) else x for x in level)
-        level = [x for items in inside for x in items if isinstance(x, dict | list)]
-        if not level:
-            return False
-    return True
 
 
 def json_at(text: str, start: int, decoder: json.JSONDecoder = STRICT) -> tuple[Any, int]:
