@@ -21,9 +21,10 @@ from helpers import (
     text,
     ticket,
 )
-from tandem_rl.addons.user_code import importing as user_code
 from tokenizers import Tokenizer
 
+from rollout_worker import PromptTooLong
+from tandem_rl import user_code
 from tandem_rl.engine import generation
 from tandem_rl.tasks import Task
 
@@ -146,8 +147,8 @@ def test_an_enormous_prompt_is_skipped_without_being_tokenized(tiny):
     runner, _ = make_runner(tiny)
     encode, sizes = runner.chat.encode, []
     runner.chat.encode = lambda text: sizes.append(len(text)) or encode(text)
-    answer = asyncio.run(runner.answer(ticket(prompt="x " * 4_000_000)))
-    assert answer.episodes == [] and answer.prompt_length > 1024
+    with pytest.raises(PromptTooLong):
+        asyncio.run(runner.play_group(ticket(prompt="x " * 4_000_000)))
     assert max(sizes) < 10**5
 
 
@@ -181,8 +182,9 @@ def test_the_episode_time_limit_stops_decoding_and_time_in_the_queue_does_not_co
     assert group[-1].sampled > 1 + runner.sampler.model.sizes.tokens_a_read  # more than one round
 
 
-def test_an_environment_that_cannot_start_fails_the_ticket_with_its_error(tiny):
-    assert "no container" in scripted(tiny, [], [], task=f"{PLUGINS}:Unreliable")
+def test_an_environment_that_cannot_start_fails_its_episodes_with_its_error(tiny):
+    group = scripted(tiny, [], [], task=f"{PLUGINS}:Unreliable")
+    assert [(e.status, "no container" in e.error) for e in group] == [("failed", True)] * 2
 
 
 def test_the_tool_waits_of_32_episodes_overlap(tiny):

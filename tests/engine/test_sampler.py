@@ -21,6 +21,7 @@ from helpers import (
     ticket,
 )
 
+from tandem_rl.console import UserError
 from tandem_rl.engine import generation, sampler
 
 
@@ -140,7 +141,7 @@ def test_samples_depend_on_the_ticket_and_not_on_the_batch_or_the_memory(tiny, p
 
 
 def test_an_episode_that_can_never_fit_names_the_flag(tiny):
-    with pytest.raises(ValueError, match=r"(?s)a worker needs.*--max_response_length \d+"):
+    with pytest.raises(UserError, match="a worker needs.*--max_response_length"):
         make_runner(tiny, max_response_length=2**24, memory_gb=1)
 
 
