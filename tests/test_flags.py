@@ -1,5 +1,6 @@
 """Flags, recipes and what is printed."""
 
+import contextlib
 import io
 import re
 
@@ -14,12 +15,14 @@ from tandem_rl.console import UserError, say
 
 def test_any_text_can_be_printed_and_none_steers_the_terminal():
     terminal = io.TextIOWrapper(io.BytesIO(), encoding="latin-1")
-    say("é\u4e2d\ud800\x1b[2J\u202e", terminal)
+    with contextlib.redirect_stdout(terminal):
+        say("é\u4e2d\ud800\x1b[2J\u202e")
     assert terminal.buffer.getvalue() == b"\xe9\\u4e2d\\ud800\\x1b[2J\\u202e\n"
 
 
 def test_flags_override_the_recipe_in_either_spelling():
-    config, typed = flags.parse("--recipe deepswe --batch-size 2 --no-enable_thinking".split(), "")
+    typed = flags.parse("--recipe deepswe --batch-size 2 --no-enable_thinking".split(), "")
+    config = flags.configure(typed)
     assert (config.batch_size, config.enable_thinking, config.epsilon_high) == (2, False, 0.28)
     assert typed.keys() == {"recipe", "batch_size", "enable_thinking"}
 
@@ -31,8 +34,8 @@ def test_flags_override_the_recipe_in_either_spelling():
         ("--mini_batch_size 3", "must divide"),
         ("--temperature 0", "identical"),
         ("--top_p 0.9", "for --evaluate"),
-        ("--learning_rate nan", "--learning_rate must be"),
-        ("--batch_size 0", "at least 1"),
+        ("--learning_rate nan", "--learning_rate cannot be nan"),
+        ("--batch_size 0", "--batch_size cannot be 0.*>= 1"),
         ("--reward missing.py:f", "no file"),
         ("--task maths", "built-in tasks"),
         ("--reward_weights 1", "each of 0"),
@@ -41,11 +44,10 @@ def test_flags_override_the_recipe_in_either_spelling():
         ("--recipe dmeo", "dapo, deepswe, demo"),
         ("--recipe typo.toml", "is it --batch_size"),
         ("--learning_rat3 1e-5", "is it --learning_rate"),
-        ("--max_completion_length 9", "is it --max_response_length"),
-        ("--per_device_train_batch_size 2", "is it --train_micro_batch_size"),
-        ("--actor_rollout_ref.rollout.n=2", "is it --num_generations"),
-        ("--batch_size 1000000000", "--batch_size must be"),
-        ("--reward_timeout_secs 1e10", "--reward_timeout_secs must be"),
+        ("--max_completion_length 9", "--max_completion_length.*docs/algorithms.md"),
+        ("actor_rollout_ref.rollout.n=2", "actor_rollout_ref.rollout.n.*docs/algorithms.md"),
+        ("--batch_size 1000000000", "--batch_size cannot be"),
+        ("--reward_timeout_secs 1e10", "--reward_timeout_secs cannot be"),
         ("--coordinator host", "HOST:PORT"),
         ("--pass_reward right", "not among"),
         ("--platform gpu", "JAX found.*Cpu"),
@@ -62,9 +64,21 @@ def test_impossible_flags_are_refused_before_any_model_loads(
     assert re.search(message, capsys.readouterr().err)
 
 
+@pytest.mark.parametrize("form", ["flags", "keywords", "recipe"])
+def test_all_unknown_names_are_reported_at_once_with_no_false_hint(form, tmp_path):
+    names = ["report_to", "peft_config", "num_iterations"]
+    (recipe := tmp_path / "trl.toml").write_text("".join(f"{name} = 1\n" for name in names))
+    with pytest.raises(UserError, match=".*".join([*names, "docs/algorithms.md"])) as caught:
+        if form == "flags":
+            flags.parse([word for name in names for word in (f"--{name}", "1")], "")
+        else:
+            settings = {"recipe": recipe} if form == "recipe" else dict.fromkeys(names, 1)
+            trainer_worker.Trainer(**settings)
+    assert "is it" not in str(caught.value)
+
+
 def test_a_worker_takes_the_runs_settings_but_only_its_own_code():
     run = vars(Config(temperature=0.5, enable_thinking=True, task="evil.py:Task"))
-    run |= {"from_a_later_release": True}
     config = flags.worker_config(run, Config(), set())
     assert (config.temperature, config.enable_thinking, config.task) == (0.5, True, "math")
     assert not flags.worker_config(run, Config(), {"enable_thinking"}).enable_thinking
@@ -72,7 +86,7 @@ def test_a_worker_takes_the_runs_settings_but_only_its_own_code():
         flags.worker_config(run, Config(), {"temperature"})
 
 
-def test_help_opens_with_a_dozen_flags_and_lists_only_the_scripts_own(capsys):
+def test_help_opens_with_a_dozen_flags_and_lists_the_rest_once(capsys):
     def listed(script):
         with pytest.raises(SystemExit):
             script.main(["--help"])
@@ -82,7 +96,6 @@ def test_help_opens_with_a_dozen_flags_and_lists_only_the_scripts_own(capsys):
     trainer, worker = listed(trainer_worker), listed(rollout_worker)
     assert len(trainer[0]) == 12
     assert {"model_id", "dataset", "learning_rate"} < {*trainer[0]}
-    trainer, worker = ({flag for section in each for flag in section} for each in (trainer, worker))
-    assert not trainer & {"trainer", "worker_index", "evaluate", "top_p"}
-    assert not worker & {"learning_rate", "max_steps", "listen"}
-    assert trainer | worker == {"recipe", *flags.FIELDS}
+    assert {"trainer", "evaluate"} < {*worker[0]}
+    for sections in (trainer, worker):
+        assert sorted(sum(sections, [])) == sorted(["recipe", *flags.FIELDS])

@@ -3,8 +3,11 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -50,6 +53,25 @@ def test_one_pages_updates_equal_the_real_trainers_on_the_same_episodes(run_here
     assert np.linalg.norm(ours - theirs) < 2e-3 * np.linalg.norm(
         theirs
     )  # float32, on steps of 1e-5
+
+
+def test_two_files_learns_with_nothing_but_comms_and_advantages_beside_it(tmp_path):
+    (folder := tmp_path / "alone").mkdir()
+    for path in (EXAMPLES / "two_files.py", ROOT / "comms.py", ROOT / "advantages.py"):
+        shutil.copy(path, folder)
+    # Whatever else is installed, it finds only NumPy and the standard library.
+    (site := tmp_path / "site").mkdir()
+    for path in Path(np.__file__).parents[1].glob("numpy*"):
+        (site / path.name).symlink_to(path)
+    venv.create(tmp_path / "bare", symlinks=True)
+    output = subprocess.check_output(
+        [tmp_path / "bare/bin/python", "two_files.py"],
+        cwd=folder,
+        env={"PYTHONPATH": str(site)},
+        timeout=60,
+    )
+    rewards = [json.loads(line)["reward"] for line in output.splitlines()]
+    assert rewards[0] < 0.4 and np.mean(rewards[-5:]) > 0.85
 
 
 @pytest.mark.peers

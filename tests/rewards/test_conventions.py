@@ -1,11 +1,13 @@
 """TRL's and verl's ways of calling a reward, and what it may give back."""
 
 import json
+import threading
 
 import pytest
-from helpers import PLUGINS, scripted
-from tandem_rl.addons.user_code import importing
+from helpers import PLUGINS, SUMS, scripted
 
+from rollout_worker import Worker
+from tandem_rl import user_code
 from tandem_rl.console import UserError
 from trainer_worker import Trainer
 
@@ -35,7 +37,7 @@ def test_rewards_get_trls_arguments(tiny, tmp_path, prompt):
 
 @pytest.mark.parametrize(
     "name, error",
-    [("broken", "out to lunch"), ("sleepy", "limit of 1 s"), ("picky", "keywords ['answer', ")],
+    [("broken", "out to lunch"), ("sleepy", "limit of 1 s"), ("picky", "can take ['answer', ")],
 )
 def test_a_failing_reward_is_an_error_and_never_a_zero(tiny, name, error):
     assert error in scripted(tiny, ["a"], reward=(f"{PLUGINS}:{name}",), reward_timeout_secs=1)
@@ -104,11 +106,19 @@ def test_trls_helpers_tell_the_truth_at_staleness_1(run_here):
 
 
 @pytest.mark.parametrize("as_file", [False, True])
-def test_a_wrong_signature_is_reported_before_the_model_is_looked_for(tmp_path, as_file):
+def test_a_wrong_signature_ends_the_worker_at_its_first_group(tiny, tmp_path, as_file):
     reward = f"{PLUGINS}:picky" if as_file else lambda completions, capital: [0]
-    flags = {"model_id": "nowhere", "dataset": "builtin:sums", "local_workers": 0}
-    with pytest.raises(UserError, match="'capital'.*it can take the keywords"):
-        Trainer(**flags, reward=[reward], output_dir=tmp_path)
+    flags = {"model_id": tiny, "dataset": SUMS, "output_dir": tmp_path, "max_response_length": 2}
+    with (
+        Trainer(**flags, reward=[reward], local_workers=0, listen="127.0.0.1:0") as trainer,
+        pytest.raises(UserError, match="'capital'.*it can take .*'completions'"),
+        Worker(trainer=trainer.address, reward=[reward]) as worker,
+    ):
+        stepping = threading.Thread(target=list, args=[trainer.steps()])
+        stepping.start()
+        worker.wait(60)
+        trainer.stop()
+        stepping.join()
 
 
 def test_a_reward_that_names_environments_gets_the_live_ones(tiny, tmp_path):
@@ -121,6 +131,6 @@ def test_a_reward_that_names_environments_gets_the_live_ones(tiny, tmp_path):
 def test_a_file_that_failed_to_import_is_run_afresh_once_it_is_mended(tmp_path):
     (path := tmp_path / "random.py").write_text("import no_such_package")  # its name is taken
     with pytest.raises(UserError, match="no_such_package"):
-        importing.load(f"{path}:reward")
+        user_code.load(f"{path}:reward")
     path.write_text("def reward():\n    return 7")
-    assert importing.load(f"{path}:reward")() == 7
+    assert user_code.load(f"{path}:reward")() == 7

@@ -1,20 +1,24 @@
 import pytest
 
-from tandem_rl.addons.charts import Charts
-
 pytestmark = pytest.mark.peers
 
 
-def test_tensorboard_reads_the_log_across_a_full_disk_and_a_resume(tmp_path, capsys):
+def test_tensorboard_shows_a_step_that_was_done_again_only_once(run_here, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    charts = Charts(tmp_path, None)
-    for step in (1, 2, 3, 4):
-        with pytest.MonkeyPatch.context() as patch:
-            if step == 2:
-                patch.setattr(type(tmp_path), "open", lambda *x: open("/dev/full", "ab"))  # noqa: SIM115
-            charts.add({"step": step, "reward": step, "loss": None})
-    assert "the run goes on" in capsys.readouterr().err
-    Charts(tmp_path, redone_from=4).add({"step": 4, "reward": 9})  # reads no history
-    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("reward")
-    assert [(event.step, event.value) for event in events] == [(1, 1), (3, 3), (4, 9)]
+    run = tmp_path / "run"
+    first, _ = run_here(max_steps=2, save_every_n_steps=1)
+    (run / "checkpoints/step-000000002").rename(tmp_path / "lost")
+    for log in (run / "tensorboard").iterdir():  # its name is the second in which it was begun
+        log.rename(log.with_name("events.out.tfevents.1.earlier"))
+    later = run_here(max_steps=3)
+    events = EventAccumulator(str(run / "tensorboard")).Reload().Scalars("seconds")
+    assert [event.step for event in events] == [1, 2, 3]
+    assert [e.value for e in events] == pytest.approx([x["seconds"] for x in (first, *later)])
+
+
+def test_a_log_that_tensorboard_cannot_write_stops_nothing(run_here, tmp_path, capsys):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/tensorboard").write_text("not a folder")
+    assert len(run_here(max_steps=2)) == 2
+    assert capsys.readouterr().err.count("the run goes on") == 1

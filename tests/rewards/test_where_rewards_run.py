@@ -1,18 +1,25 @@
-"""Reward files run in helper processes, as their authors tested them."""
+"""A reward runs as its author tested it, in a helper process or in the worker's own."""
 
-import asyncio
-import contextlib
 import json
+import sys
 import textwrap
-import threading
-from concurrent import futures
 
 import psutil
 import pytest
 from helpers import OPEN, lines, make_runner, play, script, scripted, ticket
-from tandem_rl.addons.user_code import in_process
 
-from tandem_rl.tasks import calls
+from tandem_rl import user_code
+from tandem_rl.console import UserError
+
+
+@pytest.fixture(autouse=True)
+def forget_the_users_modules(tmp_path, monkeypatch):
+    """Each test's files stand for another user's, though they have the same names."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(user_code, "_modules_in", {})
+    yield
+    for path in tmp_path.rglob("*.py"):
+        sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture
@@ -86,12 +93,83 @@ def test_packages_relative_imports_and_spawned_pools(judge, tmp_path):
     assert judge(source, "reward.py:f", "graders/main.py:g", "graders.main:g")(3) == [29]
 
 
-def test_two_rewards_each_get_their_own_helper_module(judge, tmp_path):
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import helper\ndef f(n): return [helper.VALUE]",
+        "import helper\nasync def f(n): return [helper.VALUE]",
+        "def f(n):\n import helper\n return [helper.VALUE]",
+    ],
+    ids=["at the top", "async", "in the function"],
+)
+def test_a_module_that_two_folders_both_have_is_refused_by_name(judge, tmp_path, source):
     for name, value in (("a", 1), ("b", 10)):
         (tmp_path / name).mkdir()
         (tmp_path / name / "helper.py").write_text(f"VALUE = {value}")
-        (tmp_path / name / "r.py").write_text("def f(n):\n import helper\n return [helper.VALUE]")
+        (tmp_path / name / "r.py").write_text(source)
+    try:
+        (refusal,) = judge("", "a/r.py:f", "b/r.py:f")(0)
+    except UserError as error:
+        refusal = str(error)
+    assert "helper" in refusal
+    assert f"{tmp_path / 'a'} and {tmp_path / 'b'}" in refusal
+
+
+def test_two_folders_may_each_have_a_reward_file_of_one_name(judge, tmp_path):
+    for name, value in (("a", 1), ("b", 10)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "r.py").write_text(f"def f(n): return [{value}]")
     assert judge("", "a/r.py:f", "b/r.py:f")(0) == [11]
+
+
+@pytest.mark.parametrize("arguments", ["n", "n, environments"])
+def test_a_reward_may_change_its_folder(judge, tmp_path, arguments):
+    (tmp_path / "elsewhere").mkdir()
+    source = f"""
+        import os
+        def f({arguments}):
+            os.chdir({str(tmp_path / "elsewhere")!r})
+            return n
+        def g(n):
+            return [10] if n != [0] else os._exit(1)"""
+    score = judge(source, "reward.py:f", "reward.py:g")
+    assert score(1) + score(2) == [11, 12]
+    assert "crashed" in score(0)[0]
+    assert score(3) == [13]
+
+
+@pytest.mark.parametrize(
+    "ending, status", [("sys.exit()", 0), ("sys.exit(3)", 3), ("raise ValueError", 1)]
+)
+def test_a_child_that_a_reward_forks_ends_as_it_would_in_a_script(judge, ending, status):
+    source = f"""
+        import os, sys
+        def f(n):
+            if not (child := os.fork()):
+                {ending}
+            return [n[0] + os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]"""
+    assert judge(source, reward_timeout_secs=30)(10, 20) == [10 + status, 20 + status]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_crash_with_a_pool_open_costs_one_call_and_ends_the_pool(judge, tmp_path, method):
+    source = f"""
+        import multiprocessing, os, pathlib
+        def f(n):
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                if n == [0]:
+                    pathlib.Path("pid").write_text(str(pool.apply(os.getpid)))
+                    os._exit(1)
+                return pool.map(abs, n)"""
+    score = judge(source, reward_timeout_secs=30)
+    assert "crashed" in score(0)[0]  # and did not run into the time limit
+    assert score(-1) == [1]
+    pid = int((tmp_path / "pid").read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_helper_does_not_inherit_the_secret(judge):
+    assert judge("import os\ndef f(n): return ['TANDEM_TOKEN' in os.environ]")(0) == [0]
 
 
 @pytest.mark.parametrize(
@@ -139,67 +217,55 @@ def test_calls_overlap_if_they_are_async_or_more_helpers_are_asked_for(judge, ki
     assert score(1, 2, 3) == [1, 2, 3]  # none returns until all three are inside
 
 
-def test_plain_calls_take_turns_and_a_long_wait_for_them_suggests_more_helpers(judge, capsys):
-    score = judge("""
+@pytest.mark.parametrize("arguments", ["n", "n, environments"])
+def test_plain_calls_take_turns_on_one_thread(judge, arguments):
+    score = judge(f"""
         import sqlite3, time
-        database = sqlite3.connect(":memory:")
-        def f(n):
+        databases = []
+        def f({arguments}):
+            databases.append(sqlite3.connect(":memory:"))
             open("shared", "w").write(str(n[0]))
-            time.sleep(0.5)
-            return [database.execute("select ?", [int(open("shared").read())]).fetchone()[0]]""")
-    assert score(*range(6)) == list(range(6))
-    assert not capsys.readouterr().err
-    score(0, 1, 2)
-    assert capsys.readouterr().err.count("--reward_workers") == 1
+            time.sleep(0.1)
+            return databases[0].execute("select ?", [int(open("shared").read())]).fetchone()""")
+    assert score(*range(4)) == list(range(4))
 
 
-@pytest.mark.parametrize("how", ["environments, n", "n, **rest"])
-def test_a_reward_that_needs_the_workers_process_has_a_scripts_main_thread(
-    start, tiny, tmp_path, how
-):
+def test_a_database_that_is_opened_on_import_can_be_used(judge):
+    score = judge("""
+        import sqlite3
+        database = sqlite3.connect(":memory:")
+        def f(n): return database.execute("select ?", n).fetchone()""")
+    assert score(1, 2) == [1, 2]
+
+
+def test_a_reward_that_needs_the_workers_process_has_a_scripts_main_thread(start, tiny, tmp_path):
     (tmp_path / "r.py").write_text(
-        textwrap.dedent(f"""
-        import signal, time
-        def f({how}):
-            try:
-                signal.signal(signal.SIGALRM, signal.SIG_IGN)
-                time.sleep(99 * (n[0] == 0))
-                return [len({"environments" if "env" in how else "rest['environments']"})]
-            except Exception:
-                return [0]""")
+        textwrap.dedent("""
+        import signal
+        def f(environments):
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            return [len(environments)]""")
     )
-    (tmp_path / "d.json").write_text(
-        json.dumps([{"prompt": "?", "n": n + ("env" not in how)} for n in range(4)])
+    (tmp_path / "d.json").write_text(json.dumps([{"prompt": "?"}] * 4))
+    options = f"--evaluate --model_id {tiny} --dataset d.json --reward r.py:f --output_dir out"
+    options += " --temperature 0 --max_response_length 1"
+    assert "main thread" not in start("rollout_worker.py", *options.split()).ends()
+    assert [episode["reward"] for episode in lines(tmp_path / "out/episodes.jsonl")] == [1] * 4
+
+
+def test_a_reward_that_hangs_on_a_scripts_main_thread_costs_only_its_row(start, tiny, tmp_path):
+    (tmp_path / "r.py").write_text(
+        textwrap.dedent("""
+        import time
+        def f(environments, n):
+            time.sleep(999 * (n[0] == 0))
+            return [1] * len(n)""")
     )
+    (tmp_path / "d.json").write_text(json.dumps([{"prompt": "?", "n": n} for n in range(4)]))
     options = f"--evaluate --model_id {tiny} --dataset d.json --reward r.py:f --output_dir out"
     options += " --temperature 0 --max_response_length 1 --reward_timeout_secs 0.5"
-    assert "main thread" not in start("rollout_worker.py", *options.split()).ends()
-    rewards = [episode["reward"] for episode in lines(tmp_path / "out/episodes.jsonl")]
-    assert rewards == [None if "env" in how else 1, 1, 1, 1]  # a call that hangs costs only itself
-
-
-@pytest.mark.parametrize("is_stubborn", [False, True])
-def test_a_reward_that_hangs_as_the_connection_is_lost_costs_only_itself(is_stubborn):
-    runner, released = in_process.InProcess(calls.Threads()), threading.Event()
-
-    def hang():
-        while not released.is_set():
-            with contextlib.suppress(*[BaseException] if is_stubborn else []):
-                released.wait(1)
-
-    async def lose_and_go_on():
-        await asyncio.sleep(0.2)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(runner.call("hang", hang, 60), 0.3)
-        try:
-            return await runner.call("one", lambda: 1, 10)
-        finally:
-            released.set()
-
-    with futures.ThreadPoolExecutor() as threads:
-        result = threads.submit(asyncio.run, lose_and_go_on())
-        runner.lend_main_thread(lambda: not result.done())
-    assert result.result() == 1
+    start("rollout_worker.py", *options.split()).ends(timeout=45)
+    assert [e["reward"] for e in lines(tmp_path / "out/episodes.jsonl")] == [None, 1, 1, 1]
 
 
 def test_a_task_and_a_reward_in_one_installed_module_share_its_globals(tiny, tmp_path, monkeypatch):
@@ -211,11 +277,6 @@ def test_a_task_and_a_reward_in_one_installed_module_share_its_globals(tiny, tmp
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert scripted(tiny, ["a"], task="a_game:Game", reward=["a_game:count"])[0].reward == 1
-
-
-def test_a_reward_with_no_main_thread_is_warned_of_once(tiny, capsys):
-    scripted(tiny, ["a"], reward=[lambda completions: [1]])
-    assert capsys.readouterr().err.count("does not run on a main thread") == 1
 
 
 def test_a_file_that_is_opened_on_import_is_opened_once(judge, tmp_path):
@@ -240,7 +301,7 @@ def test_a_reward_sees_what_its_task_left_in_their_file_and_through_a_decorator(
         def careless(function): return lambda **given: function(**given)
         @careless
         def g(environments, **rest): return [environments[0] is not None]"""
-    assert judge(source, task="reward.py:T")(0) == judge(source, "reward.py:g")(0) == [1]
+    assert judge(source, "reward.py:f", "reward.py:g", task="reward.py:T")(0) == [2]
 
 
 def test_a_model_is_loaded_once_and_no_helper_outlives_the_worker(judge, tmp_path):
