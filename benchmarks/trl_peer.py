@@ -25,8 +25,8 @@ def read(path: str) -> list[dict[str, Any]]:
 
 
 class Recorder(TrainerCallback):
-    def __init__(self, args: argparse.Namespace, tokenizer: Any) -> None:
-        self.args, self.tokenizer = args, tokenizer
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
         self.tokens, self.since = 0, time.monotonic()
 
     def reward(self, completions: list, completion_ids: list, **columns: Any) -> list[float]:
@@ -38,43 +38,24 @@ class Recorder(TrainerCallback):
         with open(Path(self.args.output_dir, "metrics.jsonl"), "a") as log:
             print(json.dumps(line), file=log)
 
-    def on_step_end(self, _: Any, state: Any, control: Any, model: Any, **rest: Any) -> None:
+    def on_step_end(self, _: Any, state: Any, control: Any, **rest: Any) -> None:
         now, step = time.monotonic(), state.global_step
         tokens = {"tokens_sampled": self.tokens, "tokens_trained": self.tokens}
         self.write({"step": step, "seconds": now - self.since, **tokens})
         self.tokens, self.since = 0, now
-        if self.args.eval_dataset and step % self.args.eval_every_n_steps == 0:
-            accuracy = self.accuracy(model)
-            seconds = time.monotonic() - now
-            self.write({"step": step, "eval/pass@1": accuracy, "eval/seconds": seconds})
-
-    @torch.no_grad()
-    def accuracy(self, model: Any) -> float:
-        rows = read(self.args.eval_dataset)
-        batch = self.tokenizer.apply_chat_template(
-            [row["prompt"] for row in rows],
-            add_generation_prompt=True,
-            padding=True,
-            return_tensors="pt",
-        )
-        limit = self.args.max_response_length
-        ids = model.generate(**batch, do_sample=False, max_new_tokens=limit, use_cache=True)
-        replies = ids[:, batch["input_ids"].shape[1] :]
-        texts = self.tokenizer.batch_decode(replies, skip_special_tokens=True)
-        return sum(rewards.last_number(texts, [row["answer"] for row in rows])) / len(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model_id", "dataset", "eval_dataset", "output_dir", "reward"):
+    for name in ("model_id", "dataset", "output_dir", "reward"):
         parser.add_argument(f"--{name}")
-    for name in ("max_steps", "max_response_length", "seed", "eval_every_n_steps", "micro_batch"):
+    for name in ("max_steps", "max_response_length", "seed", "micro_batch"):
         parser.add_argument(f"--{name}", type=int)
     parser.add_argument("--learning_rate", type=float)
     args = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(args.model_id, padding_side="left")
-    recorder = Recorder(args, tokenizer)
+    recorder = Recorder(args)
     config = GRPOConfig(
         output_dir=args.output_dir,
         max_steps=args.max_steps,
