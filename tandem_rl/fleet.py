@@ -229,7 +229,7 @@ class Fleet:
         def ticket(number: int, row: int, attempt: int) -> Ticket:
             # A later attempt is other work, which only tells a bad row from an outage.
             source = self.problems if attempt else problems
-            count = c.num_generations if attempt else samples
+            count = samples if source is problems else c.num_generations
             row = source.draw(c.seed, -number, attempt) if attempt else row
             seed = [c.seed, row]
             return Ticket(number, attempt, source, row, count, temperature, seed, step, step)
@@ -251,7 +251,8 @@ class Fleet:
                 return group.result()
             if time.monotonic() > started + notice:
                 busy = [peer.index for peer in self.peers if peer.held]
-                what = f"workers {busy} to finish" if busy else f"a worker at {self.address}"
+                what = f"workers {busy} to finish" if busy else "a worker that is ready"
+                what = what if self.peers else f"a worker at {self.address or 'this host'}"
                 say(f"waiting for {what} ({notice} s so far)")
                 notice += min(notice, 300)
         raise Stopped

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tandem_rl import problems, user_code
 from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config, LearnsFrom
-from tandem_rl.console import UserError, warn
+from tandem_rl.console import FatalError, UserError, warn
 from tandem_rl.engine import pretrained
 from tandem_rl.engine.families import Architecture, Tensors
 from tandem_rl.engine.pretrained import Pretrained
@@ -95,6 +95,10 @@ def task_maker(own: Config, given: Any) -> Callable[[Config], Any]:
 def _builtin_task(c: Config) -> Task:
     if c.task == "exact" or (c.task == "math" and "task" not in c.reward_names):
         return Exact()
+    if not _has("math_tasks"):
+        raise FatalError(
+            f"--task {c.task} needs tandem_rl.addons; give --task exact, or a --reward"
+        )
     from tandem_rl.addons import math_tasks
 
     return math_tasks.Math() if c.task == "math" else math_tasks.Calculator()

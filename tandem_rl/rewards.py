@@ -8,6 +8,8 @@ object, if it may need the episodes' tasks, or if this copy of Tandem has no hel
 import copy
 import inspect
 import math
+import signal
+import sys
 import threading
 from collections.abc import Callable, Mapping, Set
 from concurrent import futures
@@ -180,7 +182,8 @@ class Rewards:
         return begun.result()()
 
     def lend_this_thread(self) -> None:
-        """Makes calls until `close`."""
+        """The main thread makes calls until `close`, which interrupts one that hangs."""
+        signal.signal(signal.SIGURG, lambda *_: self._lent.is_idle or sys.exit())
         self._callers.insert(0, self._lent)
         try:
             self._lent.serve()
@@ -190,5 +193,7 @@ class Rewards:
     def close(self) -> None:
         if self._helpers:
             self._helpers.close()
+        if not self._lent.is_idle:
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
         for caller in (self._lent, *self._callers):
             caller.close()

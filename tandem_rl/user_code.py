@@ -66,12 +66,7 @@ def load(spec: str, given: Any = None) -> Callable:
         try:
             given = getattr(_import(where, source_file(spec)), name, None)
         except (ImportError, SyntaxError) as error:
-            clash = [
-                str(f) for f, names in _modules_in.items() if getattr(error, "name", 0) in names
-            ]
-            fix = "mend it, or install what it needs"
-            if len(clash) > 1:
-                fix = f"{' and '.join(clash)} each have a module of that name, so rename one"
+            fix = "mend that, or install what it needs"
             raise UserError(f"{spec} cannot be imported: {error}; {fix}") from None
     if not callable(given):
         raise UserError(f"{spec} is not a function or a class, but {given!r:.80}")
@@ -86,7 +81,9 @@ def _import(name: str, path: Path | None) -> ModuleType:
     root = next(p for p in path.parents if not (p / "__init__.py").exists() or p == p.parent)
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
     _add_folder(root)
-    top = None if "." in path.stem else importlib.util.find_spec(name.partition(".")[0])
+    top = None
+    with contextlib.suppress(ImportError):  # as for a name that two folders have
+        top = None if "." in path.stem else importlib.util.find_spec(name.partition(".")[0])
     if top and Path(top.origin or "/").resolve().is_relative_to(root):
         return importlib.import_module(name)
     alias = f"_user_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"  # as math.py needs
@@ -102,14 +99,26 @@ def _import(name: str, path: Path | None) -> ModuleType:
 
 
 def _add_folder(folder: Path) -> None:
-    """A name that two of the user's folders have is made unimportable, and never guessed at."""
     importlib.invalidate_caches()
+    if not _modules_in:
+        sys.meta_path.insert(0, _ClashFinder)
     if folder not in _modules_in:
         names = {module.name for module in pkgutil.iter_modules([str(folder)])}
-        for clash in names & set().union(*_modules_in.values()) - sys.stdlib_module_names:
-            sys.modules[clash] = None  # type: ignore[assignment]
+        names -= sys.stdlib_module_names
+        for clash in names & set().union(*_modules_in.values()):
+            sys.modules.pop(clash, None)  # so that the next import of it is refused
         _modules_in[folder] = names
         sys.path.append(str(folder))
+
+
+class _ClashFinder:
+    """Refuses to import a name that two of the user's folders have, in place of guessing."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+        folders = [str(folder) for folder, names in _modules_in.items() if name in names]
+        if len(folders) > 1:
+            raise ImportError(f"{' and '.join(folders)} each have a module {name}: rename one")
 
 
 # Calling

@@ -347,15 +347,11 @@ def test_the_secret_file_is_private_and_stable(tmp_path, monkeypatch):
         comms.secret()
 
 
-def test_a_user_with_no_home_and_no_name_has_one_secret_in_every_folder(tmp_path, monkeypatch):
+def test_a_user_with_no_home_and_no_name_is_told_to_set_the_secret(tmp_path, monkeypatch):
     for name in ("TANDEM_TOKEN", "HOME", "XDG_CONFIG_HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    found = set()
-    for folder in (tmp_path / "a", tmp_path / "b"):
-        folder.mkdir()
-        monkeypatch.chdir(folder)
-        found.add(comms.secret())
-        assert not list(folder.iterdir())
-    assert len(found) == 1
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RefusedError, match="TANDEM_TOKEN"):
+        comms.secret()
+    assert not list(tmp_path.iterdir())

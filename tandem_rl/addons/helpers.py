@@ -141,7 +141,8 @@ def serve(descriptor: int) -> None:
                 answer = work(functions[spec])
             except BaseException as error:
                 if link.closed:  # so this is such a child, and it ends as it would in a script
-                    os._exit(int(not isinstance(error, SystemExit) or bool(error.code)))
+                    status = error.code if isinstance(error, SystemExit) else 1
+                    os._exit(status if isinstance(status, int) else bool(status))
                 answer = error if isinstance(error, FatalError) else UserError(described(error))
             link.send(answer)
             faulthandler.cancel_dump_traceback_later()

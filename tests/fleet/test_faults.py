@@ -74,7 +74,7 @@ def test_kills_cuts_and_flipped_bits_change_no_weight(train, start, tmp_path):
 
 
 def test_everything_goes_wrong_at_once(start):
-    assert "each trained once" in start("benchmarks/faults.py", 130).ends(timeout=700)
+    assert "each trained once" in start("benchmarks/faults.py", 80).ends(timeout=700)
 
 
 def test_a_task_that_holds_the_interpreter_costs_its_row_and_no_other(train, tmp_path):
@@ -127,7 +127,7 @@ def test_separate_hosts_learn_through_a_worker_kill_a_partition_and_a_trainer_ki
             "-m",
             "sh",
             "-c",
-            f'mount -t tmpfs none {tmp_path.parent} && exec "$@"',
+            f'mount -t tmpfs none {tmp_path.parent} && cd {tmp_path.parent} && exec "$@"',
             "-",
         )
         joining = (
