@@ -61,6 +61,9 @@ class Config:
     )
     prompt_column: str = _flag("", "column or dotted path of the prompt, if it has no usual name")
     answer_column: str = _flag("", "column or dotted path of the answer, if it has no usual name")
+    answers_count_from: Annotated[int, Meta(ge=0, le=1)] | None = _flag(
+        None, "0 or 1: the answer that means the first option, if both would fit", FREE
+    )
     prompt_template: str = _flag("", 'builds the prompt from columns, as in "{Body} {Question}"')
     chat_template: str = _flag("", "a Jinja file in place of the model's; none uses text as it is")
     system_prompt: str = _flag("", "system message for prompts that have none")
@@ -69,7 +72,7 @@ class Config:
         (), "FILE.py:function or package.module:function, in place of the task's reward; repeatable"
     )
     reward_weights: tuple[Real, ...] = _flag((), "a weight for each --reward (default: 1 each)")
-    pass_reward: str = _flag("", "name of the reward function whose 1 counts as a pass", FREE)
+    pass_reward: str = _flag("", "the reward function whose 1 is a pass, or verl's acc", FREE)
 
     # Batches
     batch_size: Count = _flag(16, "problems per step, each played as one group of episodes")
@@ -80,7 +83,7 @@ class Config:
     )
 
     # AdamW
-    learning_rate: Amount = _flag(1e-6, "peak learning rate")
+    learning_rate: Amount = _flag(1e-6, "peak learning rate", FREE)
     adam_b1: Decay = _flag(0.9, "decay of the gradient's running mean")
     adam_b2: Decay = _flag(0.999, "decay of the squared gradient's running mean")
     adam_eps: Positive = _flag(1e-8, "added to AdamW's denominator")
@@ -119,7 +122,9 @@ class Config:
 
     # Episodes
     temperature: Amount = _flag(1.0, "sampling temperature; 0 is greedy, for --evaluate")
-    max_prompt_length: Length = _flag(1024, "most tokens in a prompt; longer ones are skipped")
+    max_prompt_length: Length = _flag(
+        1024, "most tokens in a prompt; training skips longer ones", FREE
+    )
     max_response_length: Length = _flag(
         1024, "most tokens after the prompt, in an episode's first branch"
     )

@@ -34,6 +34,7 @@ class Conversation:
         self._episode = self._state.episode
         self._chat = chat
         self.context = Context()  # that the next reply follows
+        self._opening: Messages = []
         self._after_replies: list[Context] = []
         self._first_words = ""  # of the next reply, if the context has begun it
         self._longer: dict[tuple[int, int], int] = {}  # a trie: (prefix, next token) to prefix
@@ -44,9 +45,15 @@ class Conversation:
 
     def begin(self, messages: Any) -> bool:
         """Returns whether the prompt fits."""
-        fits = self._replace(_checked(messages, "reset"))
+        self._opening = _checked(messages, "reset")
+        fits = self._replace(self._opening)
         self._limit = len(self.context.tokens) + self._config.max_response_length
         return fits
+
+    def measure_prompt(self) -> int:
+        """Of one that does not fit."""
+        messages = with_system(self._opening, self._config.system_prompt)
+        return len(self._chat.prompt(messages, self._state.tools, most=2**20))
 
     def tell(self, told: Any) -> bool:
         """Takes what `step` returned. Returns whether it leaves room for a reply.
@@ -64,27 +71,40 @@ class Conversation:
         if not self._add(earlier, tokens, earlier.messages + added):
             return False
         self._episode.messages += added
+        self._state.response += tokens
         self._first_words = self._chat.opened_thought
         return True
 
     def _replace(self, messages: Messages) -> bool:
         messages = with_system(messages, self._config.system_prompt)
-        if not (prompt := self._chat.prompt(messages, self._state.tools, self._max_length)):
+        # As when it is appended, what a user or a tool says later is only ever text.
+        shown = [
+            self._chat.as_text(m) if m["role"] == "user" and m not in self._opening else m
+            for m in messages
+        ]
+        if not (prompt := self._chat.prompt(shown, self._state.tools, self._max_length)):
             raise UserError("the model's context is empty, so it has nothing to go on from")
         self._first_words = self._chat.first_words(messages)
         if messages[-1]["role"] == "assistant":  # the reply goes on from it
             messages.pop()
-        # The log gets only the messages that the last context did not begin with.
-        repeated = 0
-        for new, old in zip(messages, self.context.messages, strict=False):
-            if new != old:
-                break
-            repeated += 1
+        new = self._unsaid(messages) if self._after_replies else messages
         stored = self._longest_stored(prompt)
         if not self._add(stored, prompt[len(stored.tokens) :], messages):
             return False
-        self._episode.messages += messages[repeated:]
+        self._episode.messages += new
+        if new and self._after_replies:
+            self._state.response += self._chat.observation(new, self._state.tools)
         return True
+
+    def _unsaid(self, messages: Messages) -> Messages:
+        """Those of a later context that are not in the log. Replies are logged as they are made."""
+        before = self.context.messages
+        # What follows the last reply is new, even if it was said before. A task may trim a reply.
+        replies = [i for i, m in enumerate(messages) if m["role"] == "assistant"]
+        last = [i for i in replies if messages[i]["content"].strip() in before[-1]["content"]]
+        start = max(last, default=len(messages))
+        unsaid = [m for m in messages[:start] if m not in before] + messages[start:]
+        return [message for message in unsaid if message["role"] != "assistant"]
 
     def _longest_stored(self, tokens: list[int]) -> Context:
         prefix = -1
@@ -161,9 +181,10 @@ class Conversation:
         episode.messages.append(dict(said))
         self._append(before, reply.tokens, reply.logprobs, [*before.messages, said])
         self._after_replies.append(self.context)
+        self._state.response += reply.tokens
         turn = Turn(said["content"], ending, len(before.tokens), reply.tokens, reply.logprobs)
-        self._state.turn = turn
-        return turn
+        self._state.turn = turn._replace(first_words=self._first_words)
+        return self._state.turn
 
 
 def _checked(messages: Any, method: str) -> Messages:

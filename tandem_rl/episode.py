@@ -107,6 +107,8 @@ class Group:
     bad_rows: int = 0  # rows that kept failing,
     replaced: Sequence["Group"] = ()  # and groups that tied. The rest were too long.
     idle_seconds: float = 0.0  # the worker's, before it
+    prompt_length: int = 0  # of a held-out prompt that was too long
+    play_again: Any = None  # gives a coroutine, for a group that turns out to be unsound
 
     @property
     def rewards(self) -> np.ndarray:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import mmap
 import os
 import re
 import shutil
@@ -11,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from tandem_rl.console import UserError, Warnings
+from tandem_rl.console import UserError, Warnings, say
 
 
 def waits_for_room(write: Callable[..., None]) -> Callable[..., None]:
@@ -75,13 +76,23 @@ def _write_at(path: Path, offset: int, data: bytes) -> None:
         file.write(data)
 
 
-def cut(log: Path, length: int) -> None:
-    """Back to the last whole line within so many bytes. A log that is missing is made."""
+def cut(log: Path, is_kept: Callable[[Any], bool]) -> None:
+    """Drops the JSON lines after the last whole one that is kept. A log that is missing is made."""
     with log.open("ab+") as file:
-        length = min(length, file.tell())
-        while length and os.pread(file.fileno(), 1, length - 1) != b"\n":
-            length -= 1
-        file.truncate(length)
+        end = file.tell()
+        text = mmap.mmap(file.fileno(), 0) if end else b""
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # a torn line
+                if text[end - 1 : end] == b"\n" and is_kept(json.loads(text[start:end])):
+                    break
+            end = start
+        file.truncate(end)
+
+
+def set_aside(path: Path) -> None:
+    if path.exists() and path.stat().st_size:
+        say(f"the earlier {path.name} is now {path.rename(unused(path))}")
 
 
 def _matching(folder: Path, patterns: Collection[str]) -> set[Path]:

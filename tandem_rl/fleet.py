@@ -92,6 +92,7 @@ class Result(msgspec.Struct):
     ticket: int
     version: int = -1
     episodes: list[dict[str, Any]] = []
+    prompt_length: Whole = 0
     error: Any = None
 
 
@@ -103,6 +104,7 @@ class Peer:
     hello: Hello
     index: int
     seat: int  # numbers the workers of one host, so that each has its own device
+    is_local: bool
     held: dict[int, Ticket] = field(default_factory=dict)
     unsent: list[Ticket] = field(default_factory=list)
     load: int = 0  # in episodes
@@ -325,12 +327,14 @@ class Fleet:
             else:
                 group.bad_rows = bad_rows
                 group.replaced = tied
+                group.play_again = functools.partial(self.group_to_train_on, draw)
                 return group
         raise UserError(f"no prompt fits: all that were tried {too_long}")
 
     async def group_to_evaluate(self, draw: Draw) -> Group:
         """A bad row is a miss."""
         group, bad = await self.first_that_works(draw, 0)
+        group.play_again = functools.partial(self.group_to_evaluate, draw)
         return bad[0] if bad else group
 
     async def first_that_works(self, draw: Draw, first: int) -> tuple[Group, list[Group]]:
@@ -351,7 +355,7 @@ class Fleet:
         for ticket in failed:
             ticket.preferred = spare.worker
             group = await self.play(ticket)
-            if not group.has_failed:
+            if not group.has_failed or group.episodes[0].sampled:  # then it is the model's doing
                 return group, bad
             self._give_up(ticket, group.episodes[0].error or "")
             bad.append(group)
@@ -476,7 +480,7 @@ class Fleet:
             index = _first_free({peer.index for peer in self.peers} | local)
             seat = _first_free(seats | local if address in ("127.0.0.1", "::1") else seats)
         say(f"worker {index} joined from {address or 'this host'}")
-        self.peers.append(peer := Peer(link, hello, index, seat))
+        self.peers.append(peer := Peer(link, hello, index, seat, not address))
         return peer
 
     async def _feed(self, peer: Peer) -> None:
@@ -519,6 +523,7 @@ class Fleet:
         peer.delivered += 1
         peer.idle_since = time.monotonic()
         group.idle_seconds = peer.idle_seconds
+        group.prompt_length = result.prompt_length
         peer.idle_seconds = 0.0
         if group.has_failed:
             self._note_failure(peer, ticket, group.episodes[0].error or "")

@@ -4,6 +4,7 @@ Each is imported when a flag asks for it. Without it, a run says what it lacks, 
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -22,12 +23,22 @@ from tandem_rl.tasks import Exact, Task
 if TYPE_CHECKING:  # rewards and tasks import this file, and must not have to import JAX
     from tandem_rl.addons.helpers import Helpers
     from tandem_rl.engine.placement import Model, Sizes
+    from tandem_rl.fleet import Fleet
     from tandem_rl.local_workers import Launch
     from tandem_rl.run import Run
 
 
 def _has(addon: str) -> bool:
     return any(Path(__file__).parent.glob(f"addons/{addon}*"))
+
+
+def with_recorded(typed: dict[str, Any]) -> dict[str, Any]:
+    """A run that resumes keeps the flags that it had, and so does a model that is evaluated."""
+    if not _has("recorded"):
+        return typed
+    from tandem_rl.addons import recorded
+
+    return recorded.for_evaluating(typed) if typed.get("evaluate") else recorded.for_resuming(typed)
 
 
 # Problems. `given` is the keywords, which have the rows themselves if those were passed in Python.
@@ -93,15 +104,13 @@ def task_maker(own: Config, given: Any) -> Callable[[Config], Any]:
 
 
 def _builtin_task(c: Config) -> Task:
+    if _has("math_tasks"):
+        from tandem_rl.addons import math_tasks
+
+        return math_tasks.TASKS[c.task]()
     if c.task == "exact" or (c.task == "math" and "task" not in c.reward_names):
         return Exact()
-    if not _has("math_tasks"):
-        raise FatalError(
-            f"--task {c.task} needs tandem_rl.addons; give --task exact, or a --reward"
-        )
-    from tandem_rl.addons import math_tasks
-
-    return math_tasks.Math() if c.task == "math" else math_tasks.Calculator()
+    raise FatalError(f"--task {c.task} needs tandem_rl.addons; give --task exact, or a --reward")
 
 
 def helpers(count: int) -> "Helpers | None":
@@ -127,10 +136,10 @@ def agent_class() -> type[Task]:
     return agents.OpenAIAgent
 
 
-def grade(completion: Any, gold: Any) -> float | None:
+def grade(completion: Any, gold: Any, *about: Any) -> float | None:
     from tandem_rl.addons import grader
 
-    return grader.grade(completion, gold)
+    return grader.grade_completion(completion, gold, *about)
 
 
 def call_as_verl(name: str, function: Callable, offered: dict, responses: list) -> Any:
@@ -237,13 +246,24 @@ class Observer(Protocol):
     def close(self) -> None: ...
 
 
-def preview(c: Config, rows: Problems, source: Pretrained) -> list[Observer]:
-    """Says at once what the model will be asked."""
+def preview(
+    c: Config, source: Pretrained, rows: Problems, held_out: Problems | None, is_new: bool = True
+) -> list[Observer]:
+    """Says at once what the model will be asked, and refuses flags that it cannot honour."""
     if not _has("preview"):
         return []
     from tandem_rl.addons import preview
 
-    return [preview.Preview(c, rows, source)]
+    return [preview.Preview(c, source, rows, held_out, is_new)]
+
+
+def receiver(fleet: "Fleet", learner: Any) -> Callable[[Future[Group]], Group]:
+    """What waits for a group, and makes sure that it was sampled from the learner's policy."""
+    if not _has("audit"):
+        return fleet.wait_for
+    from tandem_rl.addons import audit
+
+    return audit.Audit(fleet, learner).wait_for
 
 
 def observers(run: "Run") -> list[Observer]:
@@ -259,13 +279,13 @@ def observers(run: "Run") -> list[Observer]:
     return found
 
 
-def predictions(c: Config, rows: Problems, group: Group) -> list[dict[str, Any]]:
+def predictions(c: Config, source: Pretrained, rows: Problems, group: Group) -> list[dict]:
     """For predictions.jsonl, if the episodes changed a repository."""
     if c.task != "swe" and all(episode.patch is None for episode in group.episodes):
         return []
     from tandem_rl.addons import swe
 
-    return [swe.prediction(c, rows[group.row], group)]
+    return [swe.prediction(c, source, rows[group.row], group)]
 
 
 def score(c: Config) -> Line:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tandem_rl.console import UserError
+from tandem_rl.console import UserError, say
+from tandem_rl.tasks import Task
 
 Row = dict[str, Any]
 
@@ -38,6 +39,25 @@ class Problems:
     @property
     def skipped(self) -> int:
         return len(self.rows) - len(self)
+
+    def leave_out(self, held_out: "Problems", by_prompt: bool) -> None:
+        """Skips the rows that are held out too. A task of one's own may ask by any column."""
+
+        def identity(row: Row) -> str:
+            if not by_prompt:
+                return json.dumps({k: x for k, x in row.items() if x is not None}, sort_keys=True)
+            asked = [m["content"].split() for m in Task().reset(row) if m["role"] == "user"]
+            return json.dumps([asked, row.get("history") or None])
+
+        held = set(map(identity, held_out.rows))
+        before = len(self)
+        self.usable = [row for row in self.usable if identity(self.rows[row]) not in held]
+        if not self.usable:
+            raise UserError(
+                f"every row of {self.name} is held out too; give another --eval_dataset"
+            )
+        if len(self) < before:
+            say(f"{before - len(self)} rows of {self.name} are held out, and so are not trained on")
 
     def draw(self, seed: int, ticket: int, attempt: int = 0) -> int:
         """Tickets walk through a fresh shuffle each epoch. A pure function of its arguments."""

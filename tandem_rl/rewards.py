@@ -13,19 +13,20 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Set
 from concurrent import futures
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
 from tandem_rl import parts, user_code
 from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config
 from tandem_rl.console import FatalError, UserError
-from tandem_rl.engine.chat import Chat
-from tandem_rl.episode import Episode
+from tandem_rl.episode import HIT_A_LIMIT, Episode
 from tandem_rl.tasks import EpisodeState
 
 __all__ = ["numeric_answer"]
 
 RESPONSES = "verl's responses"  # among the keywords, but not for a function of TRL's kind
+ACC = "verl's acc"  # among what is logged: whether each episode is right
 Keywords = dict[str, Any]  # that a function may take
 Logged = dict[str, list[float]]  # with log_metric
 Scored = tuple[list[float | None], Logged]
@@ -34,10 +35,12 @@ Scored = tuple[list[float | None], Logged]
 def numeric_answer(completions: list[Any], answer: list[Any], **columns: Any) -> list[float | None]:
     """The built-in grader as a reward: 1 where a completion's final answer is its gold, else 0.
 
-    None where the gold is neither a number nor an option's letter. Thinking is ignored. A
-    completion is text, or a list of messages ending with the reply.
+    None where nothing could grade the gold. Thinking is ignored. A completion is text, or a list
+    of messages ending with the reply.
     """
-    return [parts.grade(*pair) for pair in zip(completions, answer, strict=True)]
+    names = "prompts", "first_words", "was_cut_off"
+    about = [columns.get(name) or [""] * len(completions) for name in names]
+    return [parts.grade(*each) for each in zip(completions, answer, *about, strict=True)]
 
 
 def checked(name: str, reward: object) -> float | None:
@@ -54,36 +57,41 @@ def checked(name: str, reward: object) -> float | None:
 def add_up(config: Config, group: list[Episode], cut_short: list[Episode]) -> None:
     """Sets each reward to the weighted sum. It is None only if every function said None.
 
-    Episodes that were cut short and not scored get 0, or less if a sibling earned less.
+    A bad ending is never the best. If an error or a limit leaves an episode in which the model has
+    acted with no score, that earns 0, or its group's lowest reward if that is less.
     """
-    weights = dict(zip(config.reward_names, config.reward_weights, strict=False))
+    weights = dict(zip(config.reward_names, config.reward_weights or repeat(1), strict=False))
     for episode in group:
-        terms = [weights.get(name, 1) * x for name, x in episode.rewards.items() if x is not None]
+        terms = [weights[n] * x for n in weights if (x := episode.rewards.get(n)) is not None]
         episode.reward = math.fsum(terms) if terms else None
-    floor = min(0.0, *(episode.reward or 0.0 for episode in group))
-    for episode in cut_short:
-        episode.reward = floor
+    earned = [episode.reward for episode in group if episode.reward is not None]
+    for episode in group:
+        # If no sibling has a score either, None says that the problem cannot be scored.
+        is_unscored_at_limit = earned and episode.reward is None and episode.status in HIT_A_LIMIT
+        if episode in cut_short or is_unscored_at_limit:
+            episode.reward = min([0.0, *earned])
 
 
 # TRL's convention
 
 
-def keywords(
-    episodes: list[Episode], problem: dict[str, Any], progress: Keywords, chat: Chat
-) -> Keywords:
+def keywords(played: list[EpisodeState], problem: dict[str, Any], progress: Keywords) -> Keywords:
+    chat = played[0].chat
+    assert chat
+    episodes = [each.episode for each in played]
+    turns = [each.turn for each in played if each.turn]
     offered: Keywords = {"trainer_state": SimpleNamespace(**progress)}
+    offered["first_words"] = [turn.first_words for turn in turns]
+    offered["was_cut_off"] = [turn.was_cut_off for turn in turns]
     offered |= {name: [x] * len(episodes) for name, x in problem.items() if name != "prompt"}
     if isinstance(problem.get("prompt"), str):  # a completion has the form of its prompt
         offered["prompts"] = [problem["prompt"]] * len(episodes)
-        offered["completions"] = [e.messages[e.replies[-1]]["content"] for e in episodes]
+        offered["completions"] = [turn.text for turn in turns]
     else:
         offered["prompts"] = [e.messages[: e.replies[0]] for e in episodes]
         offered["completions"] = [e.messages[e.replies[0] :] for e in episodes]
-    offered["completion_ids"] = [e.tokens[e.prompt_length :].tolist() for e in episodes]
-    offered[RESPONSES] = [
-        (chat.reply(ids), e.turns)
-        for ids, e in zip(offered["completion_ids"], episodes, strict=True)
-    ]
+    offered["completion_ids"] = [each.response for each in played]
+    offered[RESPONSES] = [(chat.reply(each.response), each.episode.turns) for each in played]
     return offered
 
 
@@ -152,9 +160,8 @@ class Rewards:
     def score(self, played: list[EpisodeState], problem: dict[str, Any], progress: dict) -> None:
         """Calls each function once for the group."""
         first = played[0]
-        assert first.chat
         seconds = first.config.reward_timeout_secs
-        offered = keywords([each.episode for each in played], problem, progress, first.chat)
+        offered = keywords(played, problem, progress)
         live = {"environments": [each.environment for each in played]}
         for name, function in self._functions.items():
             if not isinstance(function, str):
@@ -164,6 +171,8 @@ class Rewards:
                 scores, logged = self._helpers.score(function, name, offered, seconds)
             for each, score in zip(played, scores, strict=True):
                 each.episode.rewards[name] = score
+            for each, is_right in zip(played, logged.pop(ACC, ()), strict=False):
+                each.episode.rewards.setdefault("acc", is_right)
             for metric, values in logged.items():
                 metric = f"{name}/{metric}" if metric in first.config.reward_names else metric
                 first.episode.logged.setdefault(metric, []).extend(values)

@@ -1,7 +1,7 @@
 """A run's --output_dir: logs, checkpoints and the export. docs/reference.md has their formats.
 
-A checkpoint appears by a single rename, with checksums of all that is in it. It records how long
-the logs were, and resuming cuts them back to that, so each step ends up in them exactly once.
+A checkpoint appears by a single rename, with checksums of all that is in it. Resuming cuts the
+logs back to its step, so each step ends up in them exactly once.
 """
 
 import base64
@@ -63,17 +63,18 @@ class Run:
         self.checkpoint, self.saved = newest_whole(self.path)
         if max(self.before.get("format", 0), self.saved["format"]) > FORMAT:
             raise UserError(f"{self.path} was written by a newer Tandem; upgrade to resume it")
-        self._unsaved = upgrade(self) if self.checkpoint else {}
+        self._unsaved = upgrade(self, problems) if self.checkpoint else {}
         self._pinned = self.before if self.checkpoint else {}
-        self.record = {"format": FORMAT, **vars(self.config)}
+        self.record: Json = {"format": FORMAT, **vars(self.config)}
         self.record["began"] = self._pinned.get("began", datetime.now().isoformat("T", "seconds"))
+        self.record["trains_on_held_out"] = self._pinned.get("trains_on_held_out", False)
         self.step = self.saved["step"]
         self.updates = self.saved["updates"]
-        # A saved score holds only for the same held-out problems, judged by the same reward.
-        self._exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward}"
+        # A score is compared only with those on the same held-out problems, by the same rewards.
+        self._exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward} {code}"
+        self._scores = _scores_in(self.saved)  # of this step, for each exam
         is_same_exam = self.saved.get("exam") == self._exam
         self.evaluated = self.saved.get("evaluated", -1) if is_same_exam else -1  # the step
-        self._score = self.saved.get("score") if is_same_exam else None
 
         for name in ("model", "adapter") if self.config.lora_rank else ("model",):
             self._check_export(self.path / name)
@@ -151,17 +152,24 @@ class Run:
         return _unpacked(self.saved["state"]) if "state" in self.saved else {}
 
     def begin(self) -> None:
+        logs = [self.path / name for name in LOGS]
+        if not self.checkpoint and any(log.exists() and log.stat().st_size for log in logs):
+            for name in (*LOGS, "config.json", "samples.txt"):
+                files.set_aside(self.path / name)
         files.write_text(self.path / "config.json", files.as_json(self.record))
         for leftover in self.path.glob("checkpoints/.step-*"):
             shutil.rmtree(leftover)
         for folder in self.path.glob("checkpoints/step-?????????"):
             if int(folder.name[-9:]) > self.step:
                 folder.rename(files.unused(folder.with_name(f"{folder.name}.damaged")))
-        for name in LOGS:
-            length = self.saved["logs"].get(name, 0)
-            files.cut(self.path / name, length)
-            if (self.path / name).stat().st_size < length:
-                warn(f"{name} is shorter than the checkpoint recorded, so it will have a gap")
+        for log in logs:
+            files.cut(log, self._is_saved)
+            if log.stat().st_size < self.saved["logs"].get(log.name, 0):
+                warn(f"{log.name} is shorter than the checkpoint recorded, so it has a gap")
+
+    def _is_saved(self, line: Json) -> bool:
+        is_redone = "eval/problems" in line and line["step"] > self.saved.get("evaluated", -1)
+        return line["step"] <= self.step and not (is_redone and line["step"] == self.step)
 
     # Writing
 
@@ -172,14 +180,19 @@ class Run:
         self.log("metrics.jsonl", [json.dumps(line)])
         self.step = line["step"]
         self.updates += line["updates"]
-        self._score = None
+        self._scores = {}
 
     def add_evaluation(self, line: Json, groups: list[Group]) -> None:
         episodes = "".join(x + "\n" for group in groups for x in group.log_lines(self.step, 0.0))
         files.write_text(files.unused(self.path / f"evaluations/step-{self.step}.jsonl"), episodes)
         self.log("metrics.jsonl", [json.dumps(line)])
         self.evaluated = self.step
-        self._score = [line["eval/pass@1"], line["eval/reward"] or 0]
+        score = [line[name] for name in ("eval/pass@1", "eval/reward") if name in line]
+        self._scores[self._exam] = [x or 0 for x in score]
+
+    @property
+    def has_new_best(self) -> bool:
+        return self._exam in self._scores and self._scores[self._exam] > self.best()[0]
 
     def save(self, tensors: Callable[[], Tensors], state: Json) -> None:
         """Nothing is saved before the first step. At a step that is saved, only state.json is."""
@@ -188,7 +201,8 @@ class Run:
         for name in LOGS:
             files.sync(self.path / name)
         saved = self.saved | {"step": self.step, "updates": self.updates}
-        saved |= {"evaluated": self.evaluated, "exam": self._exam, "score": self._score}
+        saved |= {"evaluated": self.evaluated, "exam": self._exam}
+        saved |= {"score": self._scores.get(self._exam), "scores": dict(self._scores)}
         saved["logs"] = {name: (self.path / name).stat().st_size for name in LOGS}
         saved |= {"run": self.record, "state": _packed(state)}
         folder = self.path / f"checkpoints/step-{self.step:09d}"
@@ -204,19 +218,22 @@ class Run:
             files.write_folder(folder, fill)
         self.checkpoint = folder
         self.saved = saved
+        best = [folder for _, folder in self._best_of_each().values()]
         for old in checkpoints(self.path)[: -self.config.max_to_keep]:
-            if old != self.best()[1]:
+            if old not in best:
                 files.discard(old, _CHECKPOINT)
 
     def best(self) -> tuple[list[float], Path | None]:
-        """The highest score on these held-out problems, and the newest checkpoint that has it."""
-        scored: list[tuple[list[float], Path | None]] = []
+        """The highest score in this exam, and the newest checkpoint that has it."""
+        return self._best_of_each().get(self._exam, ([], None))
+
+    def _best_of_each(self) -> dict[Any, tuple[list[float], Path]]:
+        best: dict[Any, tuple[list[float], Path]] = {}
         for folder in checkpoints(self.path):
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # damaged, or with no score
-                state = read_json(folder / "state.json")
-                if state["exam"] == self._exam:
-                    scored.append(([*state["score"]], folder))
-        return max(scored, default=([], None))
+            with contextlib.suppress(ValueError, TypeError, AttributeError):  # it is damaged
+                for exam, score in _scores_in(read_json(folder / "state.json")).items():
+                    best[exam] = max((score, folder), best.get(exam, (score, folder)))
+        return best
 
     def export(self, name: str, write: Callable[[Path], None]) -> None:
         def fill(draft: Path) -> None:
@@ -243,7 +260,7 @@ class Results:
         """They appear under this name when `write` is called."""
         if name not in self._drafts:
             self._drafts[name] = self._folder / f".{name}.draft"
-            files.cut(self._drafts[name], 0)
+            self._drafts[name].write_text("")
         files.append(self._drafts[name], lines)
 
     def write(self, result: Json) -> None:
@@ -254,20 +271,25 @@ class Results:
         text = files.as_json({"format": FORMAT, "model_id": c.model_id} | result)
         self.add(names[0], text.splitlines())
         for path in (self._folder / name for name in names):
-            if path.exists():
-                say(f"the earlier {path.name} is now {path.rename(files.unused(path))}")
+            files.set_aside(path)
             if path.name in self._drafts:
                 self._drafts[path.name].rename(path)
         say(f"{self._folder / names[0]}:\n{text}")
 
 
-def upgrade(run: Run) -> dict[str, np.ndarray]:
+def upgrade(run: Run, problems: Problems | None) -> dict[str, np.ndarray]:
     """Makes an earlier release's run read as today's. Returns the tensors that it did not store."""
     assert run.checkpoint
     if run.before and "began" not in run.before:  # the first release, which marked no exports
         for folder in filter(Path.is_dir, (run.path / "model", run.path / "adapter")):
             files.write_text(folder / MARK, files.as_json(run.before))
-    run.before = vars(Config()) | {"learns_from": "rewards"} | run.before
+    if "typed" not in run.before:  # a release that left compressed files to another reader
+        if problems and run.config.dataset.endswith((".gz", ".bz2", ".xz", ".zst")):
+            run.before["dataset_sha256"] = problems.fingerprint
+        if run.saved.get("exam"):  # and that did not name the rewards in it
+            run.saved["exam"] += f" {run.before.get('code')}"
+    defaults = {"learns_from": "rewards", "trains_on_held_out": True}
+    run.before = vars(Config()) | defaults | run.before
     has_count = "count" in TensorFiles(run.checkpoint).where  # of AdamW's updates
     return {} if has_count else {"count": np.array(run.saved["updates"], np.int32)}
 
@@ -290,6 +312,11 @@ def newest_whole(run: Path) -> tuple[Path | None, Json]:
     if checkpoints(run):
         raise UserError(f"every checkpoint in {run} is damaged; restore one, {_AFRESH}")
     return None, {"format": FORMAT, "step": 0, "updates": 0, "logs": {}}
+
+
+def _scores_in(state: Json) -> dict[Any, list[float]]:
+    last = {state["exam"]: state["score"]} if state.get("score") else {}
+    return state.get("scores", {}) | last
 
 
 def read_state(folder: Path) -> Json:

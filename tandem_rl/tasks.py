@@ -42,6 +42,11 @@ class Turn(NamedTuple):
     context_length: int = 0
     tokens: Sequence[int] = ()
     logprobs: Sequence[float] = ()
+    first_words: str = ""  # of `text`, which the context gave and the model went on from
+
+    @property
+    def was_cut_off(self) -> bool:
+        return self.ending not in ("end token", "stop")
 
 
 @dataclass
@@ -53,12 +58,14 @@ class EpisodeState:
     chat: Chat | None = None
     episode: Episode = field(default_factory=Episode)
     turn: Turn | None = None  # the last
+    response: list[int] = field(default_factory=list)  # the tokens of each later message, once
     overflow: int = 0  # the limit in tokens that the episode has run into, if it has
     warnings: Warnings = field(default_factory=Warnings)  # shared by a worker's episodes
     # From the task
     tools: Sequence[dict[str, Any]] = ()  # for the chat template to describe
     tool_calls: Sequence[dict[str, Any]] = ()  # in the last reply, for rewards to see
     limits: Limits | None = None  # in place of its `stop` and `max_reply_tokens`
+    has_no_score: bool = False  # because a limit ended it before it could say
     environment: Any = None  # what rewards are given: the task, or the user's object that it wraps
 
     @property
@@ -105,19 +112,20 @@ class Exact(Task):
 
     def reset(self, row: dict[str, Any]) -> Messages:
         self.answer = row.get("answer")
-        self.reply = ""
+        self.turn = Turn("")
         return super().reset(row)
 
     def step(self, reply: str) -> Messages | None:
-        self.reply = reply
+        self.turn = (self._tandem.turn or self.turn)._replace(text=reply)
         return None
 
     def reward(self) -> float | None:
-        return None if self.answer is None else self.grade(self.reply)
+        return None if self.answer is None else float(self.grade(self.turn))
 
-    def grade(self, reply: str) -> float:
+    def grade(self, turn: Turn) -> bool:
         closing = (self._tandem.markers or KNOWN_MARKERS[0]).closing
-        return float(reply.rpartition(closing)[2].strip() == str(self.answer))
+        given, whole = (x.rpartition(closing)[2].strip() for x in (turn.first_words, turn.text))
+        return whole == str(self.answer) and whole != given
 
 
 def with_system(messages: Messages, text: str) -> Messages:

@@ -200,8 +200,3 @@ def test_thinking_is_kept_and_trained_but_calls_nothing(tiny):
     (episode,) = scripted(tiny, [reply], task=SHOP)
     assert (episode.reward, episode.messages[-1]["content"]) == (0, reply)
     assert episode.sampled == len(reply) + 1
-
-
-def test_thinking_warns_if_the_template_ignores_it(tiny, capsys):
-    make_runner(tiny, enable_thinking=True)
-    assert "--enable_thinking has no effect" in capsys.readouterr().err

@@ -1,16 +1,14 @@
 """Watches a run for a person: writes samples.txt, and says when something looks wrong."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 
 from tandem_rl.config import Config
-from tandem_rl.console import Warnings, one_line, printable, say, warn
+from tandem_rl.console import one_line, printable, say, warn
 from tandem_rl.episode import Episode, Group
-from tandem_rl.metrics import Line, passed
+from tandem_rl.metrics import Line, deciding, passed
 
 SAMPLE_EVERY = 5  # steps
-WRONG_POLICY = 3.0  # nats a token. Lag is mostly under 0.1, but over 1 while a model learns fast.
 
 
 def without_effect(c: Config) -> Iterator[str]:
@@ -65,7 +63,6 @@ class Advice:
         self._samples = folder / "samples.txt"
         self._tied_steps = 0
         self._is_evaluated = False
-        self._warnings = Warnings()
         for sentence in without_effect(config) if config.max_steps else ():
             warn(sentence)
 
@@ -73,7 +70,7 @@ class Advice:
         step = line["step"]
         last = self._config.max_steps
         episodes = [episode for group in groups for episode in group.episodes]
-        if "eval/pass@1" in line:
+        if "eval/problems" in line:
             self._is_evaluated = True
             if step in (0, last):
                 _show(step, episodes[0])
@@ -85,14 +82,6 @@ class Advice:
         self._tied_steps = self._tied_steps + 1 if line["tied_groups"] == 1 else 0
         if self._tied_steps == 3:
             self._explain_ties(step, episodes)
-        for name, gap in line.items():
-            if name.endswith("/logprob_gap") and (gap is None or gap > WRONG_POLICY):
-                self._warnings.once(
-                    f"the log-probs of worker {name.split('/')[1]} are off by "
-                    f"{gap or math.nan:.1f} a token. Unless the learning rate is far too high, it "
-                    "is not sampling from this policy: check its code and its hardware",
-                    name,
-                )
 
     def close(self) -> None:
         pass
@@ -105,8 +94,11 @@ class Advice:
             warn(f"cannot write samples.txt ({error}); the run goes on")
 
     def _explain_ties(self, step: int, episodes: list[Episode]) -> None:
-        right = sum(passed(episode, self._config.pass_reward) for episode in episodes)
-        if right == len(episodes):
+        name = deciding(self._config, episodes[0].rewards)
+        right = sum(passed(episode, name) for episode in episodes)
+        if not name:
+            verdict = "Read the replies, and name the reward that says what is right: --pass_reward"
+        elif right == len(episodes):
             verdict = "They are all right: the task is solved, or needs harder problems"
         elif right:
             verdict = (

@@ -5,9 +5,11 @@ broadcasts each call on its learner before making it, and the others make it too
 listens, reads the dataset and weights, or writes files, and its settings are everyone's.
 """
 
+import contextlib
 import functools
 import inspect
 import io
+import ipaddress
 import json
 import os
 import re
@@ -50,6 +52,7 @@ def run(config: Config, lead: Callable[[], NoReturn], learner_class: type, *tupl
     try:
         jax.distributed.initialize(
             *given,
+            coordinator_bind_address=address if _is_own_address(address) else None,
             # When it is told everything, JAX need not ask Slurm, which would give it one GPU only.
             cluster_detection_method=None if None in given else "deactivate",
             heartbeat_timeout_seconds=max(int(config.heartbeat_timeout_secs), 10),
@@ -74,6 +77,14 @@ def run(config: Config, lead: Callable[[], NoReturn], learner_class: type, *tupl
         raise
     except BaseException:
         _abandon()
+
+
+def _is_own_address(address: str | None) -> bool:
+    """A host's name may mean loopback to the host itself, so for that JAX listens everywhere."""
+    host = (address or "").rpartition(":")[0].strip("[]")
+    with contextlib.suppress(ValueError):
+        return host == "localhost" or bool(ipaddress.ip_address(host))
+    return False
 
 
 class Everywhere:

@@ -1,5 +1,6 @@
 """A written conversation, as the episode that would have played it. For examples/supervised.py."""
 
+import copy
 import json
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from tandem_rl.addons.agents import completions
 from tandem_rl.addons.agents.completions import Json
-from tandem_rl.addons.datasets import columns
+from tandem_rl.addons.datasets import columns, conversations
 from tandem_rl.addons.preview import shortened
 from tandem_rl.addons.tools import parsing, schemas
 from tandem_rl.config import Config
@@ -16,12 +17,11 @@ from tandem_rl.console import UserError, one_line, say, warn
 from tandem_rl.engine.chat import KNOWN_MARKERS, Chat, Messages
 from tandem_rl.episode import Episode
 from tandem_rl.problems import Problems
-from tandem_rl.tasks import Task, with_system
 
 
 def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
     """The messages, and the tools that the chat template is to describe."""
-    given = Task().reset(row)
+    given, tools = conversations.of(row, c)
     reply = next(filter(None, map(row.get, ("completion", "output", "response"))), None)
     if reply and given[-1]["role"] != "assistant":  # as TRL and Alpaca have them
         reply = columns.prompt(reply)
@@ -31,12 +31,8 @@ def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
     messages = [_as_spoken(message, chat) for message in given]
     if next((m["role"] for m in messages if m["role"] != "system"), "") == "assistant":
         raise ValueError("the assistant speaks first")
-    if not any(m["role"] == "assistant" and m.get("weight", 1) for m in messages):
+    if not any(m["role"] == "assistant" for m in messages):
         raise ValueError("there is no reply to learn")
-    messages = with_system(messages, c.system_prompt or row.get("system") or "")
-    listed = columns.structured(_without_nulls(row.get("tools") or []))
-    listed = [listed] if isinstance(listed, dict) else listed
-    tools = [x if "function" in x else {"type": "function", "function": {**x}} for x in listed]
     if not chat.knows_tools or c.tool_format == "function":
         return schemas.with_manual(schemas.as_text(messages), tools), []
     return messages, tools
@@ -45,6 +41,7 @@ def read(chat: Chat, c: Config, row: Json) -> tuple[Messages, list[Json]]:
 def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
     """A few rows that cannot be read cost only themselves."""
     usable = []
+    rejected = 0
     first = ""
     for number in rows.usable:
         try:
@@ -52,23 +49,37 @@ def skip_unusable(chat: Chat, c: Config, rows: Problems) -> None:
             chat.rendered(messages, tools)  # the template may refuse them
             if messages[-1].get("tool_calls"):  # which that leaves out
                 as_written(chat, messages[-1])
-            usable.append(number)
+            is_learned = any(m["role"] == "assistant" and m.get("weight", 1) for m in messages)
+            if is_learned and not _is_false(rows[number].get("label")):
+                usable.append(number)
+            else:
+                rejected += 1
         except (ValueError, LookupError, TypeError, AttributeError, jinja2.TemplateError) as error:
             first = first or (
                 f"row {number} needs messages in which the assistant replies, and any tools and "
                 f"calls in OpenAI's form ({one_line(repr(error)):.200})"
             )
+    broken = len(rows) - len(usable) - rejected
     rows.usable = usable
-    if rows.skipped >= len(usable):
-        raise UserError(f"{rows.skipped} rows of {rows.name} cannot be used: {first}")
-    if first:
-        warn(f"{rows.skipped} rows of {rows.name} are skipped: {first}")
+    if broken and broken >= len(usable):
+        raise UserError(f"{broken} rows of {rows.name} cannot be used: {first}")
+    if not usable:
+        raise UserError(f"every row of {rows.name} says by its label or weight not to learn it")
+    if broken:
+        warn(f"{broken} rows of {rows.name} are skipped: {first}")
+    if rejected:
+        say(f"{rejected} rows of {rows.name} say by their label or weight not to learn them")
+
+
+def _is_false(cell: Any) -> bool:
+    """A table has it as text. The number 0 may as well be a class."""
+    return str(cell).lower() == "false"
 
 
 def _as_spoken(given: Json, chat: Chat) -> Json:
-    given = _without_nulls(given)
+    given = columns.without_nulls(given)
     message = completions.plain(given | {"tool_calls": columns.structured(given.get("tool_calls"))})
-    if given.get("weight") == 0:
+    if given.get("weight") == 0 or given.get("loss") == 0 or _is_false(given.get("loss")):
         message["weight"] = 0  # the reply is read, but not learned
     elif given.get("weight") not in (None, 1):
         raise ValueError("a weight must be 0 or 1")
@@ -78,13 +89,6 @@ def _as_spoken(given: Json, chat: Chat) -> Json:
         opening, closing = chat.markers or KNOWN_MARKERS[0]
         message["content"] = f"{opening}\n{thought.strip()}\n{closing}\n\n{message['content']}"
     return message
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every tool the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
 def as_written(chat: Chat, message: Json) -> str | None:
@@ -123,11 +127,21 @@ def as_episode(chat: Chat, messages: Messages, tools: list[Json]) -> Episode:
         if message["role"] != "assistant":
             told.append(message)
             continue
-        episode.append((chat.observation if len(episode.tokens) else chat.prompt)(told, tools))
+        # With thinking off, a template may write an empty thought before the reply's own.
+        speaker = _thinking(chat) if chat.has_thought(message["content"]) else chat
+        render = speaker.observation if len(episode.tokens) else speaker.prompt
+        episode.append(render(told, tools))
         told = []
-        reply = as_sampled(chat, message, before=chat.text(episode.tokens[-2:].tolist()))
+        reply = as_sampled(speaker, message, before=chat.text(episode.tokens[-2:].tolist()))
         episode.append(reply, logprobs=[0.0] * len(reply) if message.get("weight", 1) else None)
     return episode
+
+
+def _thinking(chat: Chat) -> Chat:
+    twin = copy.copy(chat)
+    twin.thinking = True
+    twin.opened_thought = chat.thought_opened_by(twin.rendered([{"role": "user", "content": "Hi"}]))
+    return twin
 
 
 def show_learned(chat: Chat, episode: Episode) -> None:

@@ -2,25 +2,22 @@
 
 import contextlib
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tandem_rl import parts
 from tandem_rl.addons import lora
 from tandem_rl.console import UserError
 from tandem_rl.engine import pretrained
 from tandem_rl.engine.pretrained import ADAPTER_FILES, MARK, Check, Pretrained
-from tandem_rl.engine.tensor_files import TensorFiles, changed, read_json
+from tandem_rl.engine.tensor_files import TensorFiles, Tensors, changed, checksum, read_json
 
 
 def read(folder: Path, check_fits: Check) -> Pretrained:
     is_adapter = (folder / lora.CONFIG).exists()
     model = (_adapter if is_adapter else _checkpoint)(folder, check_fits)
-    if not (
-        folder / "tokenizer.json"
-    ).exists():  # then it keeps the template that its run was given
+    if not (folder / "tokenizer.json").exists():  # it keeps the template that its run was given
         model.template = flags_of_run(folder).get("template", "")
     return model
 
@@ -43,12 +40,14 @@ def _adapter(folder: Path, check_fits: Check) -> Pretrained:
     else:
         base_id = described.get("base_model_name_or_path")
         model = _base(base_id, described.get("revision"), folder, check_fits)
+        run = flags_of_run(folder)
+        _check_base(folder, model, run.get("base_crc32", run.get("model_crc32")))
         if (folder / "tokenizer.json").exists():
             with contextlib.suppress(UserError):  # the base may have no tokenizer
                 model.config["eos_token_id"] = model.chat("none").end_tokens
             model = replace(model, folder=folder, template="")
-    model.files += [folder / name for name in ADAPTER_FILES]
-    return _merged(model, *lora.read(folder, model.arch))
+    own = [folder / name for name in ADAPTER_FILES]
+    return _merged(model, own, *lora.read(folder, model.arch))
 
 
 def _checkpoint(folder: Path, check_fits: Check) -> Pretrained:
@@ -67,11 +66,12 @@ def _checkpoint(folder: Path, check_fits: Check) -> Pretrained:
         if rank or not exported.is_dir():
             raise
         model = pretrained.read(exported, check_fits)  # only its config and tokenizer are needed
-    model.files += stored.paths
     if not rank:
-        return replace(model, tensors=lambda: stored.each(model.arch.shapes(), "master/"))
+        own = partial(stored.each, model.arch.shapes(), "master/")
+        return replace(model, tensors=own, files=model.files + stored.paths, merged_from=None)
+    _check_base(folder, model, run.get("model_crc32"))
     adapters = dict(stored.each(lora.shapes(model.arch, rank), "master/"))
-    return _merged(model, adapters, (run["lora_alpha"] or 2 * rank) / rank)
+    return _merged(model, stored.paths, adapters, (run["lora_alpha"] or 2 * rank) / rank)
 
 
 def _base(base_id: str | None, revision: str | None, near: Path, check_fits: Check) -> Pretrained:
@@ -85,5 +85,20 @@ def _base(base_id: str | None, revision: str | None, near: Path, check_fits: Che
         raise UserError(f"{near} needs its base model: {error!s:.900}") from None
 
 
-def _merged(base: Pretrained, adapters: dict[str, np.ndarray], scale: float) -> Pretrained:
-    return replace(base, tensors=lambda: lora.merged(base.tensors(), adapters, scale))
+def _check_base(folder: Path, base: Pretrained, recorded: int | None) -> None:
+    """Adapters mean something only beside the weights that they were trained with."""
+    if recorded is not None and recorded != checksum(*base.files):
+        raise UserError(
+            f"{base.name} has changed since the adapters in {folder} were trained on it; restore "
+            "it, or use the run's model/"
+        )
+
+
+def _merged(
+    base: Pretrained, files: list[Path], adapters: lora.Adapters, scale: float
+) -> Pretrained:
+    def tensors() -> Tensors:
+        return lora.merged(base.tensors(), adapters, scale)
+
+    made_of = base, adapters, scale
+    return replace(base, tensors=tensors, files=base.files + files, merged_from=made_of)

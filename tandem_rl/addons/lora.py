@@ -9,9 +9,10 @@ import numpy as np
 from tandem_rl.console import UserError
 from tandem_rl.engine.families import PROJECTIONS, Architecture, Shapes
 from tandem_rl.engine.pretrained import ADAPTER_FILES, Pretrained
-from tandem_rl.engine.tensor_files import TensorFiles, Tensors, read_json, write_tensors
+from tandem_rl.engine.tensor_files import TensorFiles, Tensors, checksum, read_json, write_tensors
 from tandem_rl.run import Run
 
+Adapters = dict[str, np.ndarray]
 WEIGHTS, CONFIG = ADAPTER_FILES
 # PEFT's options that change what the stored matrices mean.
 _UNSUPPORTED = (
@@ -44,7 +45,7 @@ def initial(arch: Architecture, rank: int, seed: int) -> Tensors:
             yield name, np.zeros(shape)
 
 
-def merged(base: Tensors, adapters: dict[str, np.ndarray], scale: float) -> Tensors:
+def merged(base: Tensors, adapters: Adapters, scale: float) -> Tensors:
     for name, tensor in base:
         a, b = _pair(name)
         if a in adapters:
@@ -52,7 +53,7 @@ def merged(base: Tensors, adapters: dict[str, np.ndarray], scale: float) -> Tens
         yield name, tensor
 
 
-def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float]:
+def read(folder: Path, arch: Architecture) -> tuple[Adapters, float]:
     """PEFT's adapters, and their scale."""
     config = read_json(folder / CONFIG)
     odd = [name for name in _UNSUPPORTED if config.get(name)]
@@ -76,19 +77,47 @@ def read(folder: Path, arch: Architecture) -> tuple[dict[str, np.ndarray], float
     return {name: tensor.astype(np.float32) for name, tensor in adapters}, scale
 
 
-def export(run: Run, adapters: dict[str, np.ndarray], base: Pretrained) -> Callable[[], Tensors]:
+def export(run: Run, adapters: Adapters, base: Pretrained) -> Callable[[], Tensors]:
     """Writes a run's adapter/, and returns what gives the merged weights for its model/."""
     scale = run.config.lora_scale
     own = {name: adapters[name] for name in shapes(base.arch, run.config.lora_rank)}
-    run.export("adapter", lambda folder: write(folder, own, base, scale))
+    # PEFT loads one adapter on a whole model. So if the run began from adapters, it gets them too.
+    whole = base
+    stack = [(own, scale)]
+    while whole.merged_from and whole.merged_from[0].name:
+        whole, *earlier = whole.merged_from
+        stack.append((earlier[0], earlier[1]))
+    if whole is not base:
+        run.record["base_crc32"] = checksum(*whole.files)
+    run.export("adapter", lambda folder: write(folder, _stacked(stack), whole, scale))
     return lambda: merged(base.tensors(), own, scale)
 
 
-def write(folder: Path, adapters: dict[str, np.ndarray], base: Pretrained, scale: float) -> None:
+def _stacked(stack: list[tuple[Adapters, float]]) -> Adapters:
+    """One adapter, at the first's scale, whose rank is the sum of theirs. The first has all."""
+    own, scale = stack[0]
+    stacked = {}
+    for name, tensor in own.items():
+        axis = 0 if "lora_A" in name else 1
+        pieces = []
+        for adapters, its_scale in stack:
+            shape = list(tensor.shape)
+            shape[axis] = _rank(adapters)
+            piece = adapters.get(name, np.zeros(shape, np.float32))
+            pieces.append(piece * np.float32(its_scale / scale) if axis else piece)
+        stacked[name] = np.concatenate(pieces, axis)
+    return stacked
+
+
+def _rank(adapters: Adapters) -> int:
+    return next(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
+
+
+def write(folder: Path, adapters: Adapters, base: Pretrained, scale: float) -> None:
     """As PEFT stores them, under the names that the base model has there."""
     multimodal = base.is_multimodal
     stem = "model.language_model" if multimodal else "model"
-    rank = next(len(tensor) for name, tensor in adapters.items() if "lora_A" in name)
+    rank = _rank(adapters)
     named = ((f"base_model.model.{n.replace('model', stem, 1)}", x) for n, x in adapters.items())
     write_tensors(folder, named, stem="adapter_model")
     description = {

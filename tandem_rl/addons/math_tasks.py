@@ -1,23 +1,35 @@
-"""The math and calculator tasks."""
+"""The built-in tasks: exact, math and calculator."""
 
 import operator
 import re
 from fractions import Fraction
 from typing import Any
 
-from tandem_rl.addons import grader, symbolic
+from tandem_rl.addons import grader
+from tandem_rl.addons.datasets import conversations
 from tandem_rl.addons.replies import without_thinking
+from tandem_rl.addons.tools import environments
 from tandem_rl.engine.chat import Messages
-from tandem_rl.tasks import Exact
+from tandem_rl.tasks import Exact, Turn
 
 
-class Math(Exact):
-    def grade(self, reply: str) -> float:
-        answer = grader.final_answer(without_thinking(reply, self._tandem.markers))
-        if (is_right := grader.compare(answer, self.answer)) is not None:
-            return float(is_right)
-        seconds = self._tandem.config.reward_timeout_secs
-        return symbolic.grade(answer, self.answer, seconds)
+class Question(Exact):
+    """It asks all of the row: its system message, its history and its tools too."""
+
+    def reset(self, row: dict[str, Any]) -> Messages:
+        super().reset(row)
+        state = self._tandem
+        messages, tools = conversations.of(row, state.config)
+        self.question = next((m["content"] for m in messages[::-1] if m["role"] == "user"), "")
+        return environments.offering(state, environments.as_told(state, messages), tools)
+
+
+class Math(Question):
+    def grade(self, turn: Turn) -> bool:
+        markers = self._tandem.markers
+        return grader.grade(
+            turn.text, self.answer, self.question, markers, turn.first_words, turn.was_cut_off
+        )
 
 
 class Calculator(Math):
@@ -47,3 +59,6 @@ class Calculator(Math):
         value = self.OPERATORS[parts[2]](Fraction(parts[1]), Fraction(parts[3]))
         shown = value if value.denominator == 1 else float(value)
         return [{"role": "user", "content": f"Result: {shown}"}]
+
+
+TASKS = {"exact": Question, "math": Math, "calculator": Calculator}

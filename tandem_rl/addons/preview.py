@@ -1,18 +1,18 @@
-"""Before any work: shows what the model will really be asked, and warns of likely mistakes."""
+"""Before any work: shows what the model will really be asked, and refuses what cannot work."""
 
 import math
 from pathlib import Path
 
-from tandem_rl.addons import derived_models
-from tandem_rl.config import Config
-from tandem_rl.console import say, warn
+from tandem_rl.addons import derived_models, math_tasks
+from tandem_rl.config import HARMLESS_TASKS, Config
+from tandem_rl.console import UserError, say, warn
 from tandem_rl.engine.chat import Chat, Messages
 from tandem_rl.engine.families import Settings
 from tandem_rl.engine.pretrained import Pretrained
 from tandem_rl.episode import Group
-from tandem_rl.metrics import Line
-from tandem_rl.problems import Problems
-from tandem_rl.tasks import Task, with_system
+from tandem_rl.metrics import Line, too_long_error
+from tandem_rl.problems import Problems, Row
+from tandem_rl.tasks import EpisodeState, Task, with_system
 
 SHAPE_PROMPTS = ("enable_thinking", "system_prompt", "prompt_template", "tool_format")
 _JUST_ASK = ("math", "exact")  # the tasks that leave a prompt as it is
@@ -21,22 +21,38 @@ _JUST_ASK = ("math", "exact")  # the tasks that leave a prompt as it is
 class Preview:
     """A prompt that a task builds can only be shown from an episode, so this is an observer."""
 
-    def __init__(self, c: Config, problems: Problems, source: Pretrained) -> None:
+    def __init__(
+        self,
+        c: Config,
+        source: Pretrained,
+        problems: Problems,
+        held_out: Problems | None,
+        is_new: bool,
+    ) -> None:
+        """A run that is not new cannot change its lengths or its thinking, so it may keep them."""
         self._chat = chat = Chat(source.chat(c.chat_template), c.enable_thinking)
         self._has_shown = False
+        if is_new:
+            chat.check_thinking()
+            _check_lengths(c, source)
+        if held_out and c.task in HARMLESS_TASKS:  # another task's prompts only a worker can make
+            lengths = {row: len(_prompt(c, chat, held_out[row])) for row in held_out.usable}
+            longest = max(lengths, key=lengths.__getitem__)
+            if lengths[longest] > c.max_prompt_length:
+                raise too_long_error(c, lengths[longest], longest)
         rows = [problems.rows[row] for row in problems.usable[:100]]
         conversations = [
             with_system(Task().reset(row), c.system_prompt) for row in rows if row.get("prompt")
         ]
-        if c.task in _JUST_ASK:
-            self._show(chat.rendered(conversations[0]))
-            source.arch.check_tokens(chat.prompt(conversations[0], most=c.max_prompt_length))
+        if c.task in HARMLESS_TASKS:
+            self._show(chat.text(first := _prompt(c, chat, rows[0])))
+            source.arch.check_tokens(first)
         if "answer" in problems.columns:
             say(f"its answer: {repr(rows[0].get('answer'))[-200:]}")
         if problems.used:
             _show_columns(problems)
             _check_prompts(conversations, chat)
-        _check_model(c, source)
+        _check_as_trained(c, source)
 
     def see(self, line: Line, groups: list[Group]) -> None:
         played = [episode for group in groups for episode in group.episodes if episode.sampled]
@@ -49,6 +65,12 @@ class Preview:
     def _show(self, prompt: str) -> None:
         say(f"the first prompt:\n  {shortened(prompt)!r}")
         self._has_shown = True
+
+
+def _prompt(c: Config, chat: Chat, row: Row) -> list[int]:
+    task = math_tasks.TASKS[c.task]()
+    task._tandem = state = EpisodeState(c, chat)
+    return chat.prompt(task.reset(row), state.tools, most=2**18)
 
 
 def shortened(text: str) -> str:
@@ -71,20 +93,18 @@ def _check_prompts(conversations: list[Messages], chat: Chat) -> None:
             f"a prompt holds {control_token[0]}, which will be read as plain text. If the prompts "
             "have their chat template already, add --chat_template none"
         )
-    if any(x[-1]["role"] == "assistant" and len(x[-1]["content"]) > 40 for x in conversations):
-        warn(
-            "prompts end with the assistant's own words, and the model goes on from them. If those "
-            "are the solution, leave them out, as with --prompt_column messages.0.content"
-        )
 
 
-def _check_model(c: Config, source: Pretrained) -> None:
+def _check_lengths(c: Config, source: Pretrained) -> None:
     if c.max_prompt_length + c.max_response_length > (limit := context(source.config)):
-        warn(
+        raise UserError(
             f"--max_prompt_length {c.max_prompt_length} and --max_response_length "
             f"{c.max_response_length} add up to more than the model's max_position_embeddings of "
             f"{limit:.0f}, beyond which it is untrained; lower one of them"
         )
+
+
+def _check_as_trained(c: Config, source: Pretrained) -> None:
     before = derived_models.flags_of_run(Path(source.name))
     changed = [x for x in SHAPE_PROMPTS if before.get(x, getattr(c, x)) != getattr(c, x)]
     if c.task in _JUST_ASK and before.get("task", c.task) not in _JUST_ASK:

@@ -81,7 +81,7 @@ def reserving(config: Config, size: float) -> dict[str, str]:
     JAX never gives memory back, so the trainer might otherwise come to hold the worker's part.
     """
     device = mesh_for(config).local_devices[0]
-    if device.platform != "gpu":
+    if device.platform != "gpu" or not device.memory_stats():  # JAX then reserves nothing
         return {}
     name = NEWER_SHARE if NEWER_SHARE in os.environ else SHARE
     ours = float(os.environ.get(name, 0.75))  # which gave this process its bytes_limit
@@ -93,9 +93,12 @@ def memory(config: Config, mesh: Mesh) -> float:
     """The bytes that each device offers. A host's CPU devices share its memory."""
     if config.memory_gb:
         return config.memory_gb * 1e9
-    if stats := mesh.local_devices[0].memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    return min([psutil.virtual_memory().total, *container_limits()]) / len(mesh.local_devices)
+    device = mesh.local_devices[0]
+    if device.platform == "cpu":
+        return min([psutil.virtual_memory().total, *container_limits()]) / len(mesh.local_devices)
+    if not (stats := device.memory_stats()):
+        raise UserError(f"{device.device_kind} does not say what memory it has; give --memory_gb")
+    return stats["bytes_limit"] - stats["bytes_in_use"]
 
 
 def container_limits(root: Path = Path("/")) -> Iterator[int]:

@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from tandem_rl import rewards, user_code
 
 
@@ -18,17 +20,20 @@ def call(name: str, function: Callable, offered: rewards.Keywords, responses: li
     def column(key: str) -> Any:
         return offered.get(key, [None])[0]
 
-    def score(result: Any) -> Any:
-        """A number, or a dict with a "score", whose other numbers are logged."""
-        if not isinstance(result, Mapping) or "score" not in result:
-            return result
-        for key, value in result.items():
-            if key != "score" and isinstance(value, numbers.Real):
-                offered["log_metric"](key, value)
-        return result["score"]
+    def scores(results: list) -> list:
+        """Each is a number, or a dict with a "score", whose other numbers are logged."""
+        dicts = [x if isinstance(x, Mapping) and "score" in x else {"score": x} for x in results]
+        has_acc = any(isinstance(each.get("acc"), numbers.Real | np.bool_) for each in dicts)
+        for each in dicts:
+            if has_acc:
+                offered["log_metric"](rewards.ACC, each.get("acc") or 0)
+            for key, value in each.items():
+                if key not in ("score", "acc") and isinstance(value, numbers.Real):
+                    offered["log_metric"](key, value)
+        return [each["score"] for each in dicts]
 
     async def later() -> list:
-        return [*map(score, await asyncio.gather(*map(user_code.without_exit, results)))]
+        return scores(await asyncio.gather(*map(user_code.without_exit, results)))
 
     model = column("reward_model")
     truth = model.get("ground_truth") if isinstance(model, dict) else column("answer")
@@ -40,4 +45,4 @@ def call(name: str, function: Callable, offered: rewards.Keywords, responses: li
         info = {"num_turns": 2 * replies} | extra if isinstance(extra, dict) else extra
         keywords |= {"ground_truth": truth, "extra_info": info}
         results.append(rewards.call_with(name, function, keywords))
-    return later() if inspect.isawaitable(results[0]) else [*map(score, results)]
+    return later() if inspect.isawaitable(results[0]) else scores(results)

@@ -81,37 +81,49 @@ class Chat:
         self._knows_repeats = self._shows("user", "user")
         known = (m for m in KNOWN_MARKERS if m.closing in spellings or m.closing in files.template)
         self.markers = next(known, None)  # of this model's thinking
-        self.opened_thought = self._thought_opened_by(opening)
+        self.opened_thought = self.thought_opened_by(opening)
         # Whatever the template writes around a turn is a control token, special or not.
         turns = {*self._added.findall(self.render([*_ANSWERED, *_HELLO]))} - tags
         self.control = _any_of(turns | {added[i].content for i in self._silent})
+
+    def check_thinking(self) -> None:
+        if self.thinking and not (self.knows_thinking or self.opened_thought):
+            raise UserError("this model's chat template ignores --enable_thinking; drop the flag")
 
     def prompt(
         self, messages: Messages, tools: Sequence[dict] = (), most: int = 2**40
     ) -> list[int]:
         if not self.is_raw:
+            messages = [self.as_text(m) if m["role"] == "tool" else m for m in messages]
             messages, tools = self.hidden([messages, [*tools]])
         return self._encode_up_to(most, self.rendered(messages, tools))
 
     def rendered(self, messages: Messages, tools: Sequence[dict] = ()) -> str:
         """If the last message is the assistant's, the model is to go on from it."""
+        render = partial(self.render, tools=list(tools) or None)
         messages = self.renderable(messages, is_opening=True)
         if messages and messages[-1]["role"] == "assistant":
             *messages, last = messages
+            if self.has_thought(last["content"]):  # before which a template may put another
+                opened = render(messages, enable_thinking=True)
+                return opened.removesuffix(self.thought_opened_by(opened)) + last["content"]
             if last["content"]:
                 begun = [*messages, last | {"content": last["content"] + _REPLY}]
-                return self.render(begun, tools=list(tools) or None).rpartition(_REPLY)[0]
-        return self.render(messages, tools=list(tools) or None)
+                return render(begun).rpartition(_REPLY)[0]
+        return render(messages)
+
+    def has_thought(self, reply: str) -> bool:
+        return self.markers is not None and reply.lstrip().startswith(self.markers.opening)
 
     def first_words(self, messages: Messages) -> str:
         """What a context that ends with these messages has already said of the reply."""
         if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
             return messages[-1]["content"]
         if self.is_raw:
-            return self._thought_opened_by(messages[-1]["content"])
+            return self.thought_opened_by(messages[-1]["content"])
         return self.opened_thought
 
-    def _thought_opened_by(self, text: str) -> str:
+    def thought_opened_by(self, text: str) -> str:
         opening = (self.markers or KNOWN_MARKERS[0]).opening
         return f"{opening}\n" if text.rstrip().endswith(opening) else ""
 
@@ -126,7 +138,7 @@ class Chat:
 
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
-        messages, tools = _map_text([messages, [*tools]], partial(_hide, self._added))
+        messages, tools = self.as_text([messages, [*tools]])
         text = self.render([*_ANSWERED, *self.renderable(messages)], tools=list(tools) or None)
         tokens = self._encode_up_to(most, text.partition(_REPLY)[2])
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]
@@ -135,6 +147,10 @@ class Chat:
     def hidden(self, value: Any) -> Any:
         """A copy in which control tokens that are spelled out will be encoded as plain text."""
         return _map_text(value, partial(_hide, self.control))
+
+    def as_text(self, value: Any) -> Any:
+        """For what tools and users say back, which may not even write tags such as <tool_call>."""
+        return _map_text(value, partial(_hide, self._added))
 
     def renderable(self, messages: Messages, is_opening: bool = False) -> Messages:
         """A message that the template would drop, or refuse for its role, becomes the user's."""

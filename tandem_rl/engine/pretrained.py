@@ -40,6 +40,7 @@ class Pretrained:
     template: str = ""  # in place of the folder's own
     name: str = ""  # by which it is found from any folder
     revision: str | None = None
+    merged_from: Any = None  # the base model and the adapters, if it is those two added up
 
     @property
     def arch(self) -> families.Architecture:

@@ -59,7 +59,7 @@ def test_verls_convention(tiny, tmp_path, as_dict):
         tiny, ["7"], ["8"], problem=row, reward=f"{tmp_path}/verl_style.py:compute_score"
     )
     assert [e.reward for e in group] == [2, 0]
-    assert group[0].logged == ({"acc": [1, 0]} if as_dict else {})
+    assert [e.rewards.get("acc") for e in group] == ([1, 0] if as_dict else [None] * 2)
 
 
 @pytest.mark.parametrize("result", [{0: 0.9, 1: 0.1}, "10", b"10", {0, 1}, [1], ["1", "0"], 1.0])
@@ -123,7 +123,7 @@ def test_a_wrong_signature_ends_the_worker_at_its_first_group(tiny, tmp_path, as
 
 def test_a_reward_that_names_environments_gets_the_live_ones(tiny, tmp_path):
     (tmp_path / "live.py").write_text(
-        "def live(environments): return [len(e.reply) for e in environments]"
+        "def live(environments): return [len(e.turn.text) for e in environments]"
     )
     assert scripted(tiny, ["four"], reward=f"{tmp_path}/live.py:live")[0].reward == 4
 

@@ -15,7 +15,7 @@ from tandem_rl.addons.agents.background import Background
 from tandem_rl.addons.agents.completions import Json, Request, RequestError
 from tandem_rl.addons.agents.endpoint import Endpoint
 from tandem_rl.addons.tools import environments, parsing
-from tandem_rl.console import described
+from tandem_rl.console import FatalError, described
 from tandem_rl.engine.chat import Messages
 from tandem_rl.tasks import Continuation, EpisodeState, NewContext, Task, Turn
 
@@ -101,16 +101,16 @@ class _Session:
         return None
 
     def reward(self) -> float | None:
-        """After a limit the agent hears of it, and earns 0 unless it still returns a reward."""
+        """After a limit the agent hears of it, and may still return a reward."""
         c = self._state.config
         outcome = self._playing.outcome
         self._refuse_from_now_on(min(c.step_timeout_secs, c.reward_timeout_secs / 2))
-        if not outcome.done():
-            return 0.0
-        if (error := outcome.exception()) and str(self._limit()) not in described(error):
-            message = f"at a limit, play raised, and so earned 0:\n{described(error)}"
+        error = outcome.exception() if outcome.done() else None
+        if error and str(self._limit()) not in described(error):
+            message = f"at a limit, play raised, and so it has no score:\n{described(error)}"
             self._state.warnings.once(message, type(error))
-        return 0.0 if error else outcome.result()
+        self._state.has_no_score = bool(error) or not outcome.done()
+        return None if self._state.has_no_score else outcome.result()
 
     def close(self) -> None:
         with contextlib.closing(self._endpoint), contextlib.closing(self._playing):
@@ -134,6 +134,11 @@ class _Session:
     def _accept(self, request: Request) -> Told:
         if self._is_over:
             raise self._limit()
+        if request.n > (most := self._state.config.max_turns):
+            raise FatalError(
+                f"the agent asks for n={request.n} replies, and each is a turn. Raise --max_turns, "
+                f"which is {most}"
+            )
         for name in request.ignored:
             self._state.warnings.once(f"an agent's requests set {name}, which is ignored")
         self._request = request

@@ -87,6 +87,11 @@ def read(data: bytes) -> Request:
             raise ValueError("it needs a message, and n and max_tokens must be 1 or more")
         if body.get("functions"):
             raise ValueError("functions is no longer part of the API; send them as tools")
+        if isinstance(body.get("tool_choice"), dict):
+            raise ValueError(
+                "a named tool_choice would constrain sampling. Offer only that tool, with the "
+                'tool_choice "required"'
+            )
         messages = _with_format(messages, body.get("response_format") or {})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise RequestError(

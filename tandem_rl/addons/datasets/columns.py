@@ -92,6 +92,13 @@ def structured(value: Any) -> Any:
         return value
 
 
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every tool and message the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(x) for key, x in value.items() if x is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
+
+
 def filled(template: str, row: Row) -> str:
     """As str.format, but that the braces of \\boxed{} need not be doubled."""
 
@@ -123,6 +130,8 @@ def _with_text(message: Any) -> Any:
     """OpenAI's messages may have calls in place of content, or content in parts."""
     if not isinstance(message, dict):
         return message
+    if calls := structured(message.get("tool_calls")):
+        message = message | {"tool_calls": [*map(_with_arguments, calls)]}
     content = message.get("content")
     if message.get("tool_calls") and not content:
         return message | {"content": ""}
@@ -130,6 +139,14 @@ def _with_text(message: Any) -> Any:
         with contextlib.suppress(KeyError, TypeError):  # a picture, for `prompt` to refuse
             return message | {"content": "".join(part["text"] for part in content)}
     return message
+
+
+def _with_arguments(call: Any) -> Any:
+    """OpenAI's API has them as JSON text, and a chat template takes them as an object."""
+    if not isinstance(call, dict) or not isinstance(call.get("function"), dict):
+        return call
+    arguments = structured(call["function"].get("arguments") or {})
+    return call | {"function": call["function"] | {"arguments": arguments}}
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """Puts the whole problem in the prompt: its story or its input, and its options with letters."""
 
+import json
 import re
 import string
 from typing import Any
 
-from tandem_rl.addons.datasets import columns
-from tandem_rl.console import Warnings, warn
-from tandem_rl.engine.chat import is_messages
+from tandem_rl.addons.datasets import columns, conversations
 from tandem_rl.problems import Row
 
-_STORIES = "body context passage story article paragraph".split()
+_STORIES = "body context passage story article paragraph table history tools".split()
+_MEDIA = "image images imageurl imagepath audio audios video videos".split()
 _LISTED = "choices options answerchoices endings".split()
 # A column for each option: A, B, ...; option_a, ...; option1, ...; opa, ...
 _ONE_OPTION = re.compile(r"(?:option|choice)[a-j\d]|(?:op|answer)?[a-j]")
@@ -20,40 +20,53 @@ _LETTERS = string.ascii_uppercase
 Options = dict[str, Any]
 
 
-def add_story(row: Row, used: list[str], warnings: Warnings) -> None:
-    """Before the prompt. `used` lists the columns that the prompt is from."""
-    for column in [c for c in row if columns.plain(c) in _STORIES and row[c]]:
-        story = _as_text(row[column])
-        prompt = row.get("prompt") or ""
-        if isinstance(story, str) and story.strip() in _all_text(prompt):
-            continue
-        if isinstance(story, str) and isinstance(prompt, str):
-            row["prompt"] = f"{story}\n\n{prompt}" if prompt else story
-            used.append(column)
-        else:  # a structure may hold more than the story: PubMedQA's context has the answer too
-            warnings.once(
-                f"the column {column!r} is not added to the prompt, since the two are not both "
-                "plain text. If the model needs it, build the prompt with --prompt_template"
+def refuse_media(row: Row) -> None:
+    for column in row:
+        if columns.plain(column) in _MEDIA and row[column] not in (None, "", [], "[]"):
+            raise ValueError(
+                f"the row has {column!r}, and the model reads only text. Remove such rows; or, if "
+                "the text is the whole problem, build the prompt with --prompt_template"
             )
 
 
-def add_input(row: Row, used: list[str]) -> None:
-    """Alpaca's, after the instruction."""
-    for column in [c for c in row if columns.plain(c) == "input"]:
-        text = "" if isinstance(row[column], dict | None) else str(_as_text(row[column]))
-        prompt = row.get("prompt") or ""
-        if isinstance(prompt, str) and text.strip() not in ("", prompt.strip()):
-            row["prompt"] = f"{prompt}\n\n{text}" if prompt else text
+def add_story(row: Row, origin: str) -> list[str]:
+    """Before the prompt, which is from the column `origin`; and Alpaca's input after it.
+
+    Returns the columns that it has added.
+    """
+    holder, key = _question(row)
+    said = row["prompt"] if key == "prompt" else "\n".join(m["content"] for m in row["prompt"])
+    before: list[str] = []
+    after: list[str] = []
+    used = []
+    for column, cell in row.items():
+        name = columns.plain(column)
+        if name not in (*_STORIES, "input") or column == origin:
+            continue
+        text = _as_text(cell)
+        has_own_place = conversations.history(cell) or conversations.tools(cell)
+        is_there = text.strip() == said.strip() if name == "input" else text.strip() in said
+        if text.strip() and not is_there and not (name in ("history", "tools") and has_own_place):
+            (after if name == "input" else before).append(text)
             used.append(column)
+    holder[key] = "\n\n".join(filter(None, [*before, holder[key], *after]))
+    return used
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: Any) -> str:
+    if isinstance(cell, str | None) or cell in ([], {}):
+        return "" if not cell or cell in ("[]", "{}") else str(cell)
     is_sentences = isinstance(cell, list) and all(isinstance(item, str) for item in cell)
-    return " ".join(cell) if is_sentences else cell
+    return " ".join(cell) if is_sentences else json.dumps(cell, ensure_ascii=False)
 
 
-def _all_text(prompt: Any) -> str:
-    return "\n".join(m["content"] for m in prompt) if is_messages(prompt) else str(prompt)
+def _question(row: Row) -> tuple[dict[str, Any], str]:
+    """Where its text is: the prompt, or the prompt's last message from the user."""
+    if isinstance(row["prompt"], str):
+        return row, "prompt"
+    row["prompt"] = [dict(message) for message in row["prompt"]]
+    questions = [message for message in row["prompt"] if message["role"] == "user"]
+    return (questions or row["prompt"])[-1], "content"
 
 
 def options_of(row: Row, used: list[str]) -> Options:
@@ -100,12 +113,18 @@ def _options_in_columns(row: Row, used: list[str]) -> Options:
     return {label: None if row[c] == "" else row[c] for label, c in labels.items()}
 
 
+def lettered(names: list[str]) -> Options:
+    return dict(zip(_LETTERS, names, strict=False)) if len(names) <= len(_LETTERS) else {}
+
+
 def _shown(options: Options) -> list[int]:
     return [place for place, option in enumerate(options.values()) if option is not None]
 
 
 def _readings(options: Options, answer: Any) -> dict[str, int]:
     """Each way in which the answer names one of the options, and its place among those shown."""
+    if answer is None:
+        return {}
     text = str(answer).strip()
     mark = text.upper().removesuffix(".0")
     count = len(options)
@@ -121,11 +140,21 @@ def _readings(options: Options, answer: Any) -> dict[str, int]:
     return {way: shown.index(place) for way, place in places.items() if place in shown}
 
 
-def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
-    """One reading of the answers must fit every row, since an index can look like an option."""
+def make_answers_letters(rows: list[Row], options: list[Options], first: int | None) -> None:
+    """One reading of the answers must fit every row, since an index can look like an option.
+
+    `first` is --answers_count_from.
+    """
     readings = [_readings(each, row.get("answer")) for row, each in zip(rows, options, strict=True)]
     named = [each for each in readings if each]
     ways = [way for way in next(iter(named), ()) if all(way in each for each in named)]
+    if f"index from {first}" in ways and ways[0] != "label":
+        ways = [f"index from {first}"]
+    if ways[:1] == ["index from 0"] and "index from 1" in ways:
+        raise ValueError(
+            "the answers could count the options from 0 or from 1. Say which, with "
+            "--answers_count_from 0 or --answers_count_from 1"
+        )
     answers_are_numbers = all(type(row.get("answer")) is int for row in rows)
     options_are_texts = all(isinstance(x, str | None) for each in options for x in each.values())
     is_index_in_doubt = (
@@ -136,13 +165,8 @@ def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
     )
     if is_index_in_doubt or any(len({*each.values()}) > 1 for each in named if not ways):
         raise ValueError(
-            "the answers could be the options' numbers or their texts. Give --answer_column a "
-            "column of letters, or build the prompt with --prompt_template"
-        )
-    if "index from 1" in ways and ways[0] == "index from 0":
-        warn(
-            "the answers are read as counting from 0, though none is 0. If 1 means the first "
-            "option, give --answer_column a column of letters"
+            "the answers could be the options' numbers or their texts. Give --answers_count_from, "
+            "or --answer_column a column of letters, or build the prompt with --prompt_template"
         )
     for row, each, reading in zip(rows, options, readings, strict=True):
         if reading:
@@ -153,12 +177,7 @@ def make_answers_letters(rows: list[Row], options: list[Options]) -> None:
 
 def show_options(row: Row, options: Options, asks_for_letter: bool) -> None:
     """Adds them to the prompt, or to its last question, unless it lists them already."""
-    if isinstance(row["prompt"], str):
-        holder, key = row, "prompt"
-    else:
-        row["prompt"] = [dict(message) for message in row["prompt"]]
-        questions = [message for message in row["prompt"] if message["role"] == "user"]
-        holder, key = (questions or row["prompt"])[-1], "content"
+    holder, key = _question(row)
     prompt = holder[key]
     texts = [str(option).strip() for option in options.values() if option is not None]
     has_letters = all(re.search(rf"\b{letter}[).:]", prompt) for letter in "AB")

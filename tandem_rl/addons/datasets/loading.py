@@ -3,11 +3,10 @@
 import contextlib
 from typing import Any
 
-from tandem_rl.addons import literals, symbolic
+from tandem_rl.addons import grader, literals
 from tandem_rl.addons.datasets import builtin, columns, layouts, sources
-from tandem_rl.addons.grader import is_plain
 from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
-from tandem_rl.console import UserError, Warnings, one_line, warn
+from tandem_rl.console import UserError, one_line, warn
 from tandem_rl.problems import Problems, Row
 
 
@@ -27,21 +26,25 @@ def load(
     roles = [role for role in chosen if role not in used]
     # A task of the user's own gets the columns as they are, as does a template.
     builds_prompt = c.task in HARMLESS_TASKS and not c.prompt_template
-    warnings = Warnings()
+    labels: sources.Labels = {}
     places = []
     rows = []
+    origins = []  # the column that each row's prompt is from
     options = []
-    parts: list[str] = []  # further columns that the prompt is from
+    parts: list[str] = []  # all the columns that prompts are from
+
+    def is_known(cell: str) -> bool:
+        return columns.plain(cell) in known
+
     try:
-        for place, row in sources.read(
-            name, given, c, split, lambda cell: columns.plain(cell) in known
-        ):
+        for place, row in sources.read(name, given, c, split, is_known, labels):
             places.append(place)
             rows.append(row)
             for role in roles:
                 if column := columns.find(row, role, chosen[role], usual[role]):
                     row[role] = row[column]
                     used[role] = [column]
+            origins.append(used.get("prompt", [""])[0])
             if isinstance(text := row.get("prompt"), str) and text[:1] == "[" and '"role"' in text:
                 with contextlib.suppress(ValueError):  # `_complete` says what is wrong with it
                     row["prompt"] = literals.from_json(text)
@@ -50,25 +53,35 @@ def load(
         # A run knows its dataset by a hash of the rows at this point, so later changes go below.
         part = getattr(c, split.flag)
         problems = Problems(f"{name}[{part}]" if part else name, rows)
-        for place, row in zip(places, rows, strict=True):  # noqa: B007
+        needs_other_answer = all(row.get("answer") in (None, "") for row in rows)
+        for place, row, origin in zip(places, rows, origins, strict=True):  # noqa: B007
+            if needs_other_answer and not c.answer_column:
+                _take_other_answer(row, used)
             _complete(row, c, used)
             if row.get("prompt"):
                 row["prompt"] = columns.prompt(row["prompt"])
-            if builds_prompt:
-                if not c.prompt_column:
-                    layouts.add_input(row, parts)
-                    layouts.add_story(row, parts, warnings)
-                options.append(layouts.options_of(row, parts))
+                if learns_from != "rows" and columns.plain(origin) != "prompt":
+                    _take_reference(row, c, used, origin)
             if c.task in HARMLESS_TASKS and not row["prompt"]:
                 raise ValueError("the prompt is empty; fill it in, or remove the row")
+            if builds_prompt:
+                layouts.refuse_media(row)
+                if not c.prompt_column:
+                    parts += layouts.add_story(row, origin)
+                options.append(layouts.options_of(row, parts))
         place = name
+        # A reward of the user's own, or a written reply, may want something else than a letter.
+        is_graded = c.task in HARMLESS_TASKS and "task" in c.reward_names and learns_from != "rows"
+        classes = labels.get(used.get("answer", [""])[0], [])
+        options = [each or layouts.lettered(classes) for each in options]
         if any(options):
-            # A reward of the user's own, or a written reply, may want something else than a letter.
-            by_letter = "task" in c.reward_names and learns_from != "rows"
-            if by_letter:
-                layouts.make_answers_letters(rows, options)
+            if is_graded:
+                layouts.make_answers_letters(rows, options, 0 if classes else c.answers_count_from)
             for row, each in zip(rows, options, strict=True):
-                layouts.show_options(row, each, by_letter)
+                layouts.show_options(row, each, is_graded)
+        elif classes and is_graded:  # there are too many to list, or a template does the asking
+            for row in rows:
+                row["answer"] = dict(enumerate(classes)).get(row["answer"])
         if parts:
             used["prompt"] = list(dict.fromkeys([*used.get("prompt", ()), *parts]))
     except UserError:
@@ -84,6 +97,31 @@ def load(
     elif c.task in HARMLESS_TASKS and "task" in c.reward_names:
         _check_answers(problems, places, c.task, needed=learns_from == "rewards")
     return problems
+
+
+def _take_other_answer(row: Row, used: dict[str, list[str]]) -> None:
+    """Where the likeliest column is empty in every row, it is the next."""
+    filled = {column: cell for column, cell in row.items() if cell not in (None, "")}
+    if column := columns.find(filled, "answer", ""):
+        row["answer"] = row[column]
+        used["answer"] = [column]
+
+
+def _take_reference(row: Row, c: Config, used: dict[str, list[str]], origin: str) -> None:
+    """A conversation's last reply is its solution, which the model must not be shown.
+
+    Only a column that is called `prompt` may begin the model's reply, as in TRL.
+    """
+    messages = row["prompt"]
+    if isinstance(messages, str) or messages[-1]["role"] != "assistant":
+        return
+    solution = messages[-1]["content"].strip()
+    # All of the assistant's last turn goes, with any tools that it called on the way.
+    asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
+    row["prompt"] = messages[: asked + 1]
+    if row.get("answer") in (None, ""):
+        row["answer"] = solution if c.task == "exact" else grader.reference(solution) or solution
+        used.setdefault("answer", [origin])
 
 
 def _complete(row: Row, c: Config, used: dict[str, list[str]]) -> None:
@@ -108,11 +146,9 @@ def _complete(row: Row, c: Config, used: dict[str, list[str]]) -> None:
 
 
 def _why_ungradable(answer: object, task: str) -> str:
-    if answer in (None, ""):
-        return "is empty"
-    if task == "exact" or is_plain(answer):
-        return ""
-    return symbolic.why_ungradable(answer)
+    if task != "exact":
+        return grader.why_ungradable(answer)
+    return "is empty" if answer in (None, "") else ""
 
 
 def _check_answers(problems: Problems, places: list[str], task: str, needed: bool) -> None:
@@ -124,6 +160,13 @@ def _check_answers(problems: Problems, places: list[str], task: str, needed: boo
         )
     reasons = [_why_ungradable(row.get("answer"), task) for row in problems.rows]
     bad = [number for number, reason in enumerate(reasons) if reason]
+    if needed and task != "exact" and not grader.has_algebra():
+        for place, row, reason in zip(places, problems.rows, reasons, strict=True):
+            if not reason and grader.needs_algebra(row["answer"]):
+                raise UserError(
+                    f"{place}: the answer {row['answer']!r:.80} is a formula. To grade those, "
+                    "install Tandem's math extra: pip install '.[math]'"
+                )
     if not needed:
         for number in bad:
             problems.rows[number]["answer"] = None

@@ -23,24 +23,31 @@ class Split(NamedTuple):
         return ("test", "validation", "eval", "dev") if self.is_held_out else ("train",)
 
 
+Labels = dict[str, list[str]]  # for each column of the type ClassLabel, its names
+
+
 def read(
-    name: str, given: Any, c: Config, split: Split, is_known: Callable[[str], bool]
+    name: str, given: Any, c: Config, split: Split, is_known: Callable[[str], bool], labels: Labels
 ) -> Iterator[tuple[str, Row]]:
-    """Yields each row, with where it is. `given` is the rows themselves, or None."""
+    """Yields each row, with where it is, and fills in `labels`. `given` is the rows, or None."""
     if given is not None:
-        yield from _numbered(name, _split_of(name, given, c, split))
+        yield from _numbered(name, _split_of(name, given, c, split), labels)
         return
     path = Path(name).expanduser()
     matches = [] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     for each in matches or [path]:
-        if each.is_file() and each.suffix.lower() in tables.SUFFIXES:
+        if each.is_file() and tables.kind_of(each):
             _refuse_a_split(name, c, split)
+            labels |= tables.labels_of(each)
             yield from ((f"{each}, line {n}", row) for n, row in tables.read(each, is_known))
         else:
-            yield from _numbered(each, _split_of(name, _loaded(each, c.dataset_config), c, split))
+            found = _split_of(name, _loaded(each, c.dataset_config), c, split)
+            yield from _numbered(each, found, labels)
 
 
-def _numbered(name: object, rows: Any) -> Iterator[tuple[str, Row]]:
+def _numbered(name: object, rows: Any, labels: Labels) -> Iterator[tuple[str, Row]]:
+    features = getattr(rows, "features", None) or {}
+    labels |= {column: kind.names for column, kind in features.items() if hasattr(kind, "names")}
     if unread := tables.UNREAD & {*(getattr(rows, "column_names", None) or ())}:
         rows = rows.remove_columns(sorted(unread))
     # A Dataset may be a selection of the rows in its table.
@@ -69,9 +76,7 @@ def _split_of(name: str, found: Any, c: Config, split: Split) -> Any:
 
 
 def _loaded(path: Path, configuration: str) -> Any:
-    kinds = [suffix.lower() for suffix in path.suffixes]
-    packed = kinds[-1:] in ([".gz"], [".zst"], [".bz2"], [".xz"]) and {*kinds} & {*tables.SUFFIXES}
-    if path.is_file() and not packed and kinds[-1:] != [".arrow"]:
+    if path.is_file() and path.suffix.lower() != ".arrow":
         raise UserError(
             f"{path}: save the dataset as one of {', '.join(tables.SUFFIXES)} or .arrow"
         )
@@ -86,9 +91,7 @@ def _loaded(path: Path, configuration: str) -> Any:
         raise UserError(f"{what} needs the datasets library: install Tandem's data extra") from None
     try:
         if path.is_file():
-            kind = "arrow" if not packed else "csv" if {*kinds} & {".csv", ".tsv"} else "json"
-            options = {"sep": "\t"} if ".tsv" in kinds else {}
-            return datasets.load_dataset(kind, data_files=str(path), split="train", **options)
+            return datasets.load_dataset("arrow", data_files=str(path), split="train")
         if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
             return datasets.load_from_disk(path)
         say(f"loading {path} with the datasets library")

@@ -1,10 +1,16 @@
 """Reads rows from JSONL, JSON, CSV, TSV and Parquet files, as people really save them."""
 
+import bz2
+import codecs
+import contextlib
 import csv
+import gzip
 import io
 import itertools
 import json
+import lzma
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -13,7 +19,7 @@ from typing import Any
 import chardet
 
 from tandem_rl.addons import literals
-from tandem_rl.console import UserError, warn
+from tandem_rl.console import UserError
 from tandem_rl.problems import Row
 
 NumberedRows = Iterator[tuple[int, Row]]  # each with its line, or with its place in an array
@@ -22,50 +28,86 @@ MAX_ROW_CHARACTERS = 2**23
 MAX_CELLS = 2**27  # of a table, whose short rows are filled out
 # R2E-Gym's records of each fix. They are most of its bytes, and no episode needs them.
 UNREAD = {"parsed_commit_content", "execution_result_content"}
-_ENCODINGS = [
-    "ascii",
-    "cp1252",
-    *(f"utf-{n}" for n in "8 8-sig 16 16-le 16-be 32 32-le 32-be".split()),
-]
+_READ = ["ascii", "cp1252", *(f"utf-{n}" for n in "8 8-sig 16 16-le 16-be 32 32-le 32-be".split())]
+# These are listed only so that they are not taken for Windows-1252.
+_REFUSED = (
+    "gb18030 big5hkscs cp932 cp949 euc_jis_2004 cp1251 koi8-r cp866 cp1253 cp1255 cp1256".split()
+)
+_PACKED = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": None}
 SUFFIXES = ".jsonl .ndjson .json .csv .tsv .parquet".split()
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")
 
 
+def kind_of(path: Path) -> str:
+    """Its suffix, before any that says how it is compressed. Empty, if it is not one to read."""
+    suffix = (path.with_suffix("") if path.suffix.lower() in _PACKED else path).suffix.lower()
+    return suffix if suffix in SUFFIXES else ""
+
+
 def read(path: Path, is_known: Callable[[str], bool]) -> NumberedRows:
-    """`is_known` tells a column's name, so that a table's header can be found under a title."""
+    """`is_known` tells a column's name, so that rows can be found under a title or a key."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 2 GiB; train on a sample of it")
-    kind = path.suffix.lower()
-    if kind == ".parquet":
+    if kind_of(path) == ".parquet":
         return _parquet(path)
-    if kind in (".csv", ".tsv"):
+    if kind_of(path) in (".csv", ".tsv"):
         return _table(path, _text(path), is_known)
-    return _json(path, _text(path))
+    return _json(path, _text(path), is_known)
+
+
+def _bytes(path: Path) -> bytes:
+    if path.suffix.lower() not in _PACKED:
+        return path.read_bytes()
+    try:
+        unpack: Any = _PACKED[path.suffix.lower()] or _pyarrow(path).input_stream
+        with unpack(path) as file:
+            data = b"".join(itertools.islice(iter(lambda: file.read(2**20), b""), 2**11 + 1))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"{path} cannot be unpacked ({error}); is it cut off?") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise UserError(f"{path} unpacks to over the limit of 2 GiB; train on a sample of it")
+    return data
 
 
 def _text(path: Path) -> str:
-    data = path.read_bytes()
-    detected = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_ENCODINGS)
-    encoding = detected["encoding"]
+    data = _bytes(path)
+    detected = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_READ + _REFUSED)
+    encoding = codecs.lookup(detected["encoding"] or "utf-8").name
+    if not encoding.startswith(("utf", "ascii", "cp1252")):
+        raise UserError(f"{path} seems to be in the encoding {encoding}; save it as UTF-8")
     try:
-        text = data.decode(encoding or "utf-8")
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: unknown encoding; save it as UTF-8") from None
-    if encoding and not encoding.lower().startswith(("utf", "ascii")):
-        warn(
-            f"{path} is not UTF-8, so it is read as {encoding}. If that is wrong, save it as UTF-8"
+
+
+def _rows_within(whole: Row, is_known: Callable[[str], bool]) -> list[Row]:
+    """Of a file that is one object: the rows that it lists under a key, or keys by their ids."""
+
+    def are_rows(values: Any) -> bool:
+        return (
+            isinstance(values, list)
+            and bool(values)
+            and all(isinstance(x, dict) and any(map(is_known, x)) for x in values)
         )
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+    if any(map(is_known, whole)):
+        return []
+    if are_rows(list(whole.values())):
+        return [{"id": key} | row for key, row in whole.items()]
+    if len(keys := [key for key, value in whole.items() if are_rows(value)]) > 1:
+        raise ValueError(f"there are rows under each of {keys}; save each as a file of its own")
+    return whole[keys[0]] if keys else []
 
 
-def _json(path: Path, text: str) -> NumberedRows:
+def _json(path: Path, text: str, is_known: Callable[[str], bool]) -> NumberedRows:
     """Any run of JSON objects, each on one line or on several, and perhaps inside an array."""
 
     def skip(at: int) -> int:
         return _BLANK.match(text, at).end()  # type: ignore[union-attr]
 
-    at = skip(0)
+    first = at = skip(0)
     line = 1
     counted = 0
     if in_array := text.startswith("[", at):
@@ -81,6 +123,10 @@ def _json(path: Path, text: str) -> NumberedRows:
             row, end = literals.json_at(text, at, literals.LENIENT)
         except ValueError as error:
             raise UserError(f"{path}, line {line}: not valid JSON: {error}") from None
+        is_whole_file = at == first and skip(end) == len(text)
+        if is_whole_file and isinstance(row, dict) and (rows := _rows_within(row, is_known)):
+            yield from ((line, each) for _, each in from_python(rows))
+            return
         if not isinstance(row, dict):
             raise UserError(f'{path}, line {line}: a row must be an object, like {{"prompt": ...}}')
         if end - at > MAX_ROW_CHARACTERS:
@@ -163,7 +209,7 @@ def _find_header(
     So a title above it is passed over, and so is all that is below it. Failing that, it is the
     first that has either.
     """
-    usual = "\t" if path.suffix.lower() == ".tsv" else ","
+    usual = "\t" if kind_of(path) == ".tsv" else ","
     start = text[:MAX_ROW_CHARACTERS]
     found: dict[tuple, tuple[int, str, list[str]]] = {}  # by rank
     readings = {
@@ -189,16 +235,30 @@ def _decimal_comma(where: str, cell: str) -> str:
     return cell.replace(",", ".") if re.fullmatch(r"[-+]?\d+,\d+", cell) else cell
 
 
-def _parquet(path: Path) -> NumberedRows:
+def _pyarrow(path: Path) -> Any:
     try:
         import pyarrow.parquet
     except ImportError:
         raise UserError(f"reading {path} needs pyarrow: install Tandem's data extra") from None
+    return pyarrow
+
+
+def _parquet(path: Path) -> NumberedRows:
+    read_table = _pyarrow(path).parquet.read_table
     try:
-        rows = pyarrow.parquet.read_table(path).to_pylist()
+        rows = read_table(path).to_pylist()
     except (ValueError, OSError) as error:
         raise UserError(f"{path} is not a readable Parquet file: {error}") from None
     return from_python(rows)
+
+
+def labels_of(path: Path) -> dict[str, list[str]]:
+    """The names of each ClassLabel column, which `datasets` writes into a Parquet file."""
+    if kind_of(path) == ".parquet":
+        with contextlib.suppress(ValueError, OSError, LookupError, TypeError):  # it has none
+            about = json.loads(_pyarrow(path).parquet.read_schema(path).metadata[b"huggingface"])
+            return {k: x["names"] for k, x in about["info"]["features"].items() if "names" in x}
+    return {}
 
 
 def from_python(rows: Iterable[Any]) -> NumberedRows:

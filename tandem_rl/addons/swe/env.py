@@ -45,7 +45,9 @@ def _try_untouched(repository: Repository, secs: float) -> Verdict | str:
     try:
         verdict = repository.verdict("", secs)
         if (fix := repository.repair.fix) and not verdict.fixed:
-            verdict = verdict._replace(can_be_won=repository.verdict(fix, secs).fixed)
+            can_be_won = repository.verdict(fix, secs).fixed
+            flaw = "" if can_be_won else "its own patch does not pass its tests here"
+            verdict = verdict._replace(flaw=flaw)
         return verdict
     except Exception as error:  # as text, since its traceback would keep the files
         return described(error)
@@ -91,12 +93,12 @@ class RepairEnv:
     def _before_repair(self) -> Verdict:
         if isinstance(verdict := self._untouched.result(), str):
             raise UserError(verdict)
+        if self._is_evaluating:  # the harness that reads the prediction may have what this lacks
+            return verdict
         if verdict.fixed:
             raise UserError("this row's tests pass with no repair, so any edit would earn 1")
-        if not verdict.can_be_won:
-            raise UserError(
-                "this row's own patch does not pass its tests here, so nothing could earn 1"
-            )
+        if verdict.flaw:
+            raise UserError(f"nothing could earn 1 in this row, since {verdict.flaw}")
         return verdict
 
     def execute_bash(self, cmd: str) -> str:
@@ -204,8 +206,9 @@ class RepairEnv:
         after = (
             self._repository.verdict(applying(patch), self._test_secs) if patch else Verdict(False)
         )
-        excused = self._before_repair().excused  # an agent may not get more tests skipped
-        return float(after.fixed and after.excused <= excused)
+        before = self._before_repair()
+        # An agent may not get more tests skipped.
+        return float(after.fixed and not before.fixed and after.excused <= before.excused)
 
     def close(self) -> None:
         if hasattr(self, "_sandbox"):
@@ -214,6 +217,7 @@ class RepairEnv:
 
     # For the episode loop. These are private so that they are not tools.
 
+    _is_evaluating = False
     _no_call = "Your reply has no function call. Make one in every reply, and call finish to end."
     _last_turn = "You have one reply left. Call finish in it, or your work may be lost."
 

@@ -9,6 +9,7 @@ has touched, git included, runs in a sandbox.
 """
 
 import fnmatch
+import re
 import shlex
 import sys
 from dataclasses import replace
@@ -135,10 +136,17 @@ class Repository:
             log = tests.run(repair.test, seconds=seconds, keep=_LOG_BYTES).output
         finally:
             fresh.layer.close()
-        if not (verdict := repair.judge(log)).has_run and not change:
-            which = f"the row {repair.statement!r:.80}"
-            warn(f"before its repair, no test works in {which}. Is it set up?\n{log[-600:]}")
+        verdict = repair.judge(log)
+        # A module that the issue does not mention is not one that the repair is to write.
+        missing = re.findall(r"ModuleNotFoundError: No module named '([\w.]+)'", log)
+        lacks_module = any(self._is_foreign(name.partition(".")[0]) for name in missing)
+        if not verdict.has_run or (lacks_module and repair.pytest_files):
+            return verdict._replace(flaw=f"no test works before the repair:\n{log[-600:]}")
         return verdict
+
+    def _is_foreign(self, module: str) -> bool:
+        is_here = {module, f"{module}.py"} & {*self._top}
+        return not is_here and not re.search(rf"\b{module}\b", self.repair.statement)
 
     @staticmethod
     def _on_host(sandbox: Sandbox) -> Sandbox:

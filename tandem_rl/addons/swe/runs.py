@@ -1,5 +1,6 @@
 """What a run needs to know of --task swe: its rows, its environment and its predictions."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,12 @@ from tandem_rl.addons.swe import rows, sources
 from tandem_rl.addons.swe.env import RepairEnv
 from tandem_rl.config import Config
 from tandem_rl.console import UserError, warn
+from tandem_rl.engine.pretrained import Pretrained
+from tandem_rl.engine.tensor_files import checksum
 from tandem_rl.episode import Group
 from tandem_rl.problems import Problems, Row
+
+_checksum = functools.lru_cache(1)(checksum)
 
 
 def builtin_rows() -> list[Row]:
@@ -43,8 +48,10 @@ def task_maker(own: Config) -> Callable[[Config], RepairEnv]:
     return make
 
 
-def prediction(config: Config, row: Row, group: Group) -> dict[str, Any]:
+def prediction(config: Config, source: Pretrained, row: Row, group: Group) -> dict[str, Any]:
     """For SWE-bench's harness, which takes one patch for each problem: the first episode's."""
     name = row.get("instance_id") or row.get("docker_image") or f"row-{group.row}"
     patch = group.episodes[0].patch if group.episodes else None
-    return {"instance_id": name, "model_name_or_path": config.model_id, "model_patch": patch or ""}
+    # The harness reuses its report on any model of the same name.
+    model = f"{config.model_id}-{_checksum(*source.files):08x}"
+    return {"instance_id": name, "model_name_or_path": model, "model_patch": patch or ""}

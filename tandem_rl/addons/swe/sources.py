@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import subprocess
 import tempfile
 import threading
 import tomllib
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem_rl.addons.swe import layers
+from tandem_rl.console import UserError
 
 _cloning = threading.Lock()
 
@@ -31,6 +33,24 @@ def builtin_problems() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_name("repairs.toml").read_text(encoding="utf-8"))
 
 
+def _copy_unignored(repo: Path, folder: Path) -> None:
+    """What git ignores, such as .env, may hold secrets. The folder need not be a repository."""
+    with tempfile.TemporaryDirectory() as empty:
+        _git("init", "--quiet", "--bare", empty)
+        where = [] if (repo / ".git").exists() else ["--git-dir", empty, "--work-tree", "."]
+        listing = "ls-files -z --others --ignored --exclude-standard --directory".split()
+        command = ["git", "-c", "safe.directory=*", "-c", "core.fsmonitor=", *where, *listing]
+        found = subprocess.run(command, cwd=repo, capture_output=True, timeout=1800)
+        if found.returncode:
+            raise UserError(f"git cannot read {repo}: {os.fsdecode(found.stderr)}")
+    ignored = {repo / name for name in os.fsdecode(found.stdout).split("\0")}
+
+    def leave(parent: str, names: list[str]) -> list[str]:
+        return [n for n in names if n in (".git", "__pycache__") or Path(parent, n) in ignored]
+
+    shutil.copytree(repo, folder, symlinks=True, ignore=leave, dirs_exist_ok=True)
+
+
 def check_out(repo: str, commit: str | None, folder: Path) -> None:
     """Writes the files alone. History stays behind, since it may hold the fix."""
     if repo.startswith("builtin:"):
@@ -38,8 +58,7 @@ def check_out(repo: str, commit: str | None, folder: Path) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)
     elif Path(repo).is_dir() and not commit:
-        leave = shutil.ignore_patterns(".git", "__pycache__")
-        shutil.copytree(repo, folder, symlinks=True, ignore=leave, dirs_exist_ok=True)
+        _copy_unignored(Path(repo).resolve(), folder)
     elif not Path(repo).is_dir() and ":" not in repo:
         raise FileNotFoundError(f"repo {repo!r} is neither a folder on this worker nor a git URL")
     else:

@@ -12,7 +12,7 @@ class Verdict(NamedTuple):
     fixed: bool
     has_run: bool = True  # if not, the image or the row may be broken
     excused: frozenset[str] = frozenset()  # the tests of PASS_TO_PASS that did not pass
-    can_be_won: bool = True  # by the row's own patch
+    flaw: str = ""  # why nothing could earn 1
 
 
 # pytest is imported before the repository can shadow it. The report is printed last, after a

@@ -56,6 +56,8 @@ class ToolTask(Task):
 
     def reset(self, row: dict[str, Any]) -> Messages:
         *messages, last = super().reset(row)
+        if hasattr(self.env, "_swe_prediction"):
+            self.env._is_evaluating = self._tandem.config.evaluate
         observation = self._resolved(self.env.reset(**row))
         messages.append(last | {"content": last["content"] + (observation or "")})
         tools = [schemas.of_function(getattr(self.env, name)) for name in self.names]

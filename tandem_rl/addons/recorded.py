@@ -1,0 +1,52 @@
+"""The flags that a run recorded, as defaults for resuming it and for evaluating its model."""
+
+from pathlib import Path
+
+from tandem_rl import flags, run
+from tandem_rl.addons import derived_models
+from tandem_rl.config import FIXED, FREE, HARMLESS_TASKS, OBJECT
+from tandem_rl.console import say
+from tandem_rl.engine.tensor_files import read_json
+from tandem_rl.flags import Settings
+
+# These suit one machine, and the run may have moved to another.
+_OF_THE_HOST = (
+    "output_dir listen local_workers coordinator num_processes process_id train_micro_batch_size"
+).split()
+_SHAPE_EPISODES = (
+    "system_prompt prompt_template enable_thinking tool_format max_prompt_length "
+    "max_response_length max_turns"
+).split()
+
+
+def for_resuming(typed: Settings) -> Settings:
+    """What is typed wins, then what was typed before, then the recipe, and then the record."""
+    folder = Path(flags.with_recipe(typed)["output_dir"]).expanduser()
+    record = read_json(folder / "config.json") if run.checkpoints(folder) else {}
+    # A run that did not yet ask how answers count took them to count from 0, if they could.
+    record = {"answers_count_from": 0} | record if record else {}
+    set_by_recipe = flags.with_recipe(typed).keys() - record.get("typed", [])
+    names = {*flags.in_scope(FIXED, FREE)} - {*_OF_THE_HOST, *set_by_recipe}
+    return _kept(record, names, typed, "as the run had them")
+
+
+def for_evaluating(typed: Settings) -> Settings:
+    """A model is asked as it was in training. Code is only ever what is typed."""
+    given = flags.with_recipe(typed)
+    record = derived_models.flags_of_run(Path(given.get("model_id", "")).expanduser().absolute())
+    names = {*_SHAPE_EPISODES, *(["task"] if record.get("task") in HARMLESS_TASKS else [])}
+    names -= {"prompt_template"} if "prompt_column" in given else set()
+    return _kept(record, names - given.keys(), typed, "as the model was trained with them")
+
+
+def _kept(record: Settings, names: set[str], typed: Settings, why: str) -> Settings:
+    given = flags.with_recipe(typed)
+    kept = {
+        name: record[name]
+        for name in sorted(names & record.keys() - typed.keys())
+        if flags.listed(record[name]) != flags.listed(given.get(name, flags.FIELDS[name].default))
+        if OBJECT not in str(record[name])  # which only the program can give again
+    }
+    if kept:
+        say(f"flags that were not typed are {why}: {' '.join(flags.spell(kept))}")
+    return kept | typed
