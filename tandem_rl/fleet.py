@@ -376,7 +376,7 @@ class Fleet:
     def _give_up(self, ticket: Ticket, error: str) -> None:
         """On a bad row, and on the run if most rows are."""
         name = ticket.problems.name
-        fate = "counted as a miss" if ticket.number < 0 else "replaced"
+        fate = "counted as a miss" if ticket.number < 0 and not ticket.attempt else "replaced"
         message = f"row {ticket.row} of {name} keeps failing, so it is {fate}: {_last_line(error)}"
         self._warnings.once(message, (name, ticket.row))
         self._failing_since = None

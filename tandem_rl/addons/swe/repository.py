@@ -140,7 +140,8 @@ class Repository:
         # A module that the issue does not mention is not one that the repair is to write.
         missing = re.findall(r"ModuleNotFoundError: No module named '([\w.]+)'", log)
         lacks_module = any(self._is_foreign(name.partition(".")[0]) for name in missing)
-        if not verdict.has_run or (lacks_module and repair.pytest_files):
+        # In one's own repository, the bug itself may be what stops every test.
+        if lacks_module if repair.pytest_files else not verdict.has_run:
             return verdict._replace(flaw=f"no test works before the repair:\n{log[-600:]}")
         return verdict
 
