@@ -139,9 +139,11 @@ class Repository:
         verdict = repair.judge(log)
         # A module that the issue does not mention is not one that the repair is to write.
         missing = re.findall(r"ModuleNotFoundError: No module named '([\w.]+)'", log)
-        lacks_module = any(self._is_foreign(name.partition(".")[0]) for name in missing)
+        foreign = [name for name in missing if self._is_foreign(name.partition(".")[0])]
+        if repair.pytest_files and foreign:
+            return verdict._replace(flaw=f"its tests need {foreign[0]}, which is not installed")
         # In one's own repository, the bug itself may be what stops every test.
-        if lacks_module if repair.pytest_files else not verdict.has_run:
+        if not repair.pytest_files and not verdict.has_run:
             return verdict._replace(flaw=f"no test works before the repair:\n{log[-600:]}")
         return verdict
 
