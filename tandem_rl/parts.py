@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from tandem_rl import problems, user_code
 from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config, LearnsFrom
 from tandem_rl.console import FatalError, UserError, warn
-from tandem_rl.engine import pretrained
+from tandem_rl.engine import families, pretrained
 from tandem_rl.engine.families import Architecture, Tensors
 from tandem_rl.engine.pretrained import Pretrained
 from tandem_rl.episode import Group
@@ -151,14 +151,22 @@ def call_as_verl(name: str, function: Callable, offered: dict, responses: list) 
 # The model
 
 
+def architecture(resolved: families.Settings) -> Architecture:
+    if resolved.get("model_type") in families.LLAMAS:
+        return families.read(resolved)
+    from tandem_rl.addons import models
+
+    return models.read(resolved)
+
+
 def model(
     model_id: str, revision: str | None = None, check_fits: pretrained.Check = lambda arch: None
 ) -> Pretrained:
     """`check_fits` may refuse it before any of its weights are downloaded or read."""
-    folder = pretrained.locate(model_id, revision, check_fits)
+    folder = pretrained.locate(model_id, revision, architecture, check_fits)
     is_checkpoint = (folder / "state.json").exists() and not (folder / "config.json").exists()
     if not is_checkpoint and not (folder / "adapter_config.json").exists():
-        return pretrained.read(folder, check_fits).named(model_id, folder)
+        return pretrained.read(folder, architecture, check_fits).named(model_id, folder)
     from tandem_rl.addons import derived_models
 
     return derived_models.read(folder, check_fits).named(model_id, folder)

@@ -36,7 +36,7 @@ def _adapter(folder: Path, check_fits: Check) -> Pretrained:
     """If the folder holds a whole model too, that is the base."""
     described = read_json(folder / lora.CONFIG)
     if (folder / "config.json").exists():
-        model = pretrained.read(folder, check_fits)
+        model = pretrained.read(folder, parts.architecture, check_fits)
     else:
         base_id = described.get("base_model_name_or_path")
         model = _base(base_id, described.get("revision"), folder, check_fits)
@@ -65,7 +65,8 @@ def _checkpoint(folder: Path, check_fits: Check) -> Pretrained:
     except UserError:
         if rank or not exported.is_dir():
             raise
-        model = pretrained.read(exported, check_fits)  # only its config and tokenizer are needed
+        # Only its config and tokenizer are needed.
+        model = pretrained.read(exported, parts.architecture, check_fits)
     if not rank:
         own = partial(stored.each, model.arch.shapes(), "master/")
         return replace(model, tensors=own, files=model.files + stored.paths, merged_from=None)

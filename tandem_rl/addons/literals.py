@@ -57,10 +57,17 @@ def python_expression(text: str) -> ast.expr:
         raise ValueError(f"it is not a value ({error})") from None
 
 
+class _JsonNames(ast.NodeTransformer):
+    """Models write true, false and null in calls that are otherwise Python."""
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(json.loads(node.id)) if node.id in ("true", "false", "null") else node
+
+
 def from_python(expression: ast.expr) -> Any:
     """A literal, as the JSON value that it stands for."""
     try:
-        return from_json(json.dumps(ast.literal_eval(expression)))
+        return from_json(json.dumps(ast.literal_eval(_JsonNames().visit(expression))))
     except (TypeError, RecursionError, OverflowError) as error:
         raise ValueError(f"it is not a plain value ({error})") from None
 

@@ -1,13 +1,14 @@
 """LoRA adapters (Hu et al. 2021): every projection W acts as W + scale * B @ A."""
 
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from tandem_rl.console import UserError
-from tandem_rl.engine.families import PROJECTIONS, Architecture, Shapes
+from tandem_rl.engine.families import Architecture, Shapes
 from tandem_rl.engine.pretrained import ADAPTER_FILES, Pretrained
 from tandem_rl.engine.tensor_files import TensorFiles, Tensors, checksum, read_json, write_tensors
 from tandem_rl.run import Run
@@ -28,7 +29,7 @@ def _pair(name: str) -> tuple[str, str]:
 def shapes(arch: Architecture, rank: int) -> Shapes:
     adapters: Shapes = {}
     for name, shape in arch.shapes().items():
-        if name.endswith("_proj.weight"):
+        if re.search(r"_proj(_\w+)?\.weight$", name):  # so not routers, or routed experts
             a, b = _pair(name)
             adapters[a] = (rank, shape[1])
             adapters[b] = (shape[0], rank)
@@ -120,6 +121,8 @@ def write(folder: Path, adapters: Adapters, base: Pretrained, scale: float) -> N
     rank = _rank(adapters)
     named = ((f"base_model.model.{n.replace('model', stem, 1)}", x) for n, x in adapters.items())
     write_tensors(folder, named, stem="adapter_model")
+    targets = sorted({name.split(".")[-3] for name in adapters})
+    layers = r"model\.(language_model\.)?layers"  # and not the vision tower's
     description = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -127,6 +130,6 @@ def write(folder: Path, adapters: Adapters, base: Pretrained, scale: float) -> N
         "revision": base.revision,
         "r": rank,
         "lora_alpha": scale * rank,
-        "target_modules": f"{stem}.*({'|'.join(PROJECTIONS)})" if multimodal else PROJECTIONS,
+        "target_modules": rf"{layers}.*\.({'|'.join(targets)})" if multimodal else targets,
     }
     (folder / CONFIG).write_text(json.dumps(description, indent=2))

@@ -17,13 +17,14 @@ from tandem_rl.addons import sharing
 from tandem_rl.config import Config
 from tandem_rl.console import UserError
 from tandem_rl.engine import devices
-from tandem_rl.engine.families import Architecture, Shapes
+from tandem_rl.engine.families import RECURRENT, Architecture, Shapes
 from tandem_rl.engine.placement import AXIS, Model, Sizes, bucket
 from tandem_rl.engine.prefix_tree import PATH_COPIES
 from tandem_rl.parts import Plan
 
 PROCESS_BYTES = 0.6e9  # on a CPU, Python and the compiled programs take from the same memory
 MOMENTS = 2  # numbers that the optimizer keeps for each weight. Lion and Muon need only one.
+PADDING = 2  # about the most by which chunks, or the tiles of experts, add to their tokens
 SLACK = 1.02  # for small arrays that the formulas leave out
 
 
@@ -70,7 +71,7 @@ def _attention(model: Model, config: Config, tokens: int) -> float:
     if not model.takes_paths:
         return by_blocks
     rows = PATH_COPIES * tokens
-    copies, group = model.heads_to_trade
+    copies, group = model.heads_to_trade(arch.kv_heads)
     by_paths = rows * kv_width * (group * (4 * _size(model) + 4) + copies * 4 * _size(model))
     by_paths += 0 if model.cudnn else 12 * rows * keys * arch.heads
     return max(by_blocks, by_paths)
@@ -88,19 +89,56 @@ def trainer_state(model: Model, config: Config) -> float:
     return 4 * (2 + MOMENTS) * trained + _size(model) * (copies * trained + reference)
 
 
+def _outputs(layer: Shapes, *names: str) -> int:
+    """The summed widths of a layer's matmuls, or of those with these names."""
+    ends = tuple(f"{name}.weight" for name in names or [""])
+    return sum(x[0] for name, x in layer.items() if len(x) == 2 and name.endswith(ends))
+
+
+def _chunk_states(model: Model) -> float:
+    """A recurrent layer has a state for each chunk. This is one token's part in them."""
+    state = model.arch.recurrence.state_bytes(model) if model.arch.recurrence else 0
+    return PADDING * state * model.token_shares / model.sizes.chunk
+
+
+def _kept_by_layer(model: Model, config: Config, layer: Shapes) -> float:
+    """For one token, until the backward pass.
+
+    That is the layer's float32 input, attention's inputs and output, and the outputs of the matmuls
+    that a norm or a gate goes on from. LoRA has two of each such output.
+    """
+    arch = model.arch
+    qkv = _outputs(layer, "q_proj", "k_proj", "v_proj")
+    outputs = _outputs(layer)
+    if not arch.forward:
+        outputs -= arch.width + (0 if "self_attn.q_norm.weight" in layer else qkv)
+    numbers = outputs * (2 if config.lora_rank else 1)
+    if recurrent := _outputs(layer, "in_proj_qkv"):
+        numbers += PADDING * recurrent + _outputs(layer, "in_proj_z")
+    else:
+        numbers += qkv + layer["self_attn.o_proj.weight"][1]
+    return 4 * arch.width + _size(model) * numbers + (_chunk_states(model) if recurrent else 0)
+
+
+def _in_layer(model: Model, tokens: int) -> float:
+    """The most working memory that an MLP, a mixture of experts or a recurrent layer takes."""
+    arch = model.arch
+    shares = model.mesh.size // model.token_shares
+    inner = max(_outputs(layer, "gate_proj") for layer in arch.layer_shapes) / shares
+    each = 3 * (_size(model) * inner + 4 * arch.width)
+    chosen = arch.own.chosen if arch.own else 0  # experts
+    each += 4 * PADDING * chosen * arch.width * _size(model)
+    copied = 2 * _size(model) * model.sizes.scores if chosen else 0  # the weights of some tiles
+    return tokens * (each + 2 * _chunk_states(model)) + copied
+
+
 def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> float:
     """The gradient of one micro-batch, of so many tokens a device."""
     arch = model.arch
     size = _size(model)
-    q_width = arch.heads * arch.head_dim
-    qkv_width = q_width + 2 * arch.kv_heads * arch.head_dim
-    # For the backward pass a layer keeps its float32 input, attention's inputs and output, and the
-    # outputs of the matmuls that a norm or the gate goes on from. LoRA has two of each such output.
-    outputs = 2 * arch.mlp_width + arch.width * (2 if arch.gemma else 1)
-    outputs += qkv_width if arch.qk_norm else 0
     stream = 4 * arch.width
-    layer = stream + size * (qkv_width + q_width + outputs * (2 if config.lora_rank else 1))
-    kept = tokens * (arch.layers * stream + layer if recompute else arch.layers * layer)
+    layers = [_kept_by_layer(model, config, layer) for layer in arch.layer_shapes]
+    kept = tokens * (arch.layers * stream + max(layers) if recompute else sum(layers))
     logits = 4 * min(tokens, model.predictions_at_once) * arch.vocabulary
     kept += logits
 
@@ -109,8 +147,8 @@ def trainer_pass(model: Model, config: Config, tokens: int, recompute: bool) -> 
     table_gradient = 0 if config.lora_rank else table
     gradient = size * _parameters(model, config)[0]
     in_head = logits + table_gradient
-    layer_weights = size * arch.width * (qkv_width + q_width + 3 * arch.mlp_width)
-    in_mlp = tokens * 3 * (size * arch.mlp_width + stream) + layer_weights
+    layer_weights = size * max(sum(map(math.prod, x.values())) for x in arch.layer_shapes)
+    in_mlp = _in_layer(model, tokens) + layer_weights
     in_layer = gradient + max(in_mlp, _attention(model, config, tokens))
     in_embedding = gradient + 2 * table_gradient / model.token_shares
     if model.token_shares > 1:  # the head is gathered, and every device adds to every embedding
@@ -136,9 +174,8 @@ def worker_pass(model: Model, config: Config) -> float:
     arch = model.arch
     tokens = _prefill_tokens(model, config)
     shares = model.mesh.size if model.head_axis else 1
-    in_mlp = tokens * 3 * (_size(model) * arch.mlp_width / model.mesh.size + 4 * arch.width)
     logits = 16 * bucket(config.decode_slots, model.sizes.slot_unit) * arch.vocabulary
-    return max(in_mlp + _attention(model, config, tokens) / 2 / shares, logits)
+    return max(_in_layer(model, tokens) + _attention(model, config, tokens) / 2 / shares, logits)
 
 
 def cached_token(model: Model) -> float:
@@ -156,9 +193,15 @@ def trainer_bytes(model: Model, config: Config, tokens: int, recompute: bool) ->
     return _total(model, trainer_state(model, config), working)
 
 
-def worker_bytes(model: Model, config: Config, cached: int) -> float:
+def cached_state(model: Model) -> float:
+    """One slot's, in all recurrent layers. Two more are being made while one layer is decoded."""
+    state = model.arch.recurrence.state_bytes(model) if model.arch.recurrence else 0
+    return state * (model.arch.windows.count(RECURRENT) + 2)
+
+
+def worker_bytes(model: Model, config: Config, cached: int, slots: int) -> float:
     fixed = worker_weights(model, config) + worker_pass(model, config)
-    return _total(model, fixed, cached * cached_token(model))
+    return _total(model, fixed, cached * cached_token(model), slots * cached_state(model))
 
 
 def _shortest_pass(model: Model, config: Config) -> int:
@@ -175,7 +218,7 @@ def _least_for_trainer(model: Model, config: Config) -> float:
 
 
 def _least_for_worker(model: Model, config: Config) -> float:
-    return worker_bytes(model, config, _slot(model, config))
+    return worker_bytes(model, config, _slot(model, config), 1)
 
 
 # Plans
@@ -186,8 +229,12 @@ def for_worker(model: Model, config: Config, budget: float = 0) -> tuple[Model, 
     budget = budget or sharing.memory(config, model.mesh)
     if _least_for_worker(model, config) > budget:
         raise _refusal("a worker", _least_for_worker(model, config), budget)
-    spare = (budget - worker_bytes(model, config, 0)) / SLACK
+    spare = (budget - worker_bytes(model, config, 0, 0)) / SLACK
     sizes = model.sizes._replace(longest_micro_batch=_prefill_tokens(model, config))
+    if state := cached_state(model):  # as many slots as could each hold the longest episode
+        slots = int(spare / (state + _slot(model, config) * cached_token(model)))
+        sizes = sizes._replace(most_slots=max(min(slots, 2 * config.decode_slots), 1))
+        spare -= sizes.most_slots * state
     return dataclasses.replace(model, sizes=sizes), round(spare / cached_token(model))
 
 
@@ -215,7 +262,8 @@ def divide(model: Model, worker: Model, config: Config, budget: float, guests: i
         raise _refusal(who, needed, budget)
 
     # The workers have first call on half of what is spare, and then get what the trainer leaves.
-    most = worker_bytes(worker, config, config.decode_slots * _slot(worker, config))
+    slots = config.decode_slots
+    most = worker_bytes(worker, config, slots * _slot(worker, config), slots)
     offered = budget - guests * least - min(guests * (most - least), spare / 2)
     sizes, taken = _micro_batches(model, config, offered)
     share = (budget - taken) / guests if guests else budget

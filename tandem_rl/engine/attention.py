@@ -94,7 +94,7 @@ def _by_paths(model: Model, window: int, q: Array, k: Array, v: Array, paths: Pa
     def on_one_device(q: Array, k: Array, v: Array, paths: Paths) -> Array:
         """Trades some tokens of every head for every token of some heads, as in Ulysses."""
         tokens, kv_heads, dim = k.shape
-        copies, padded = model.heads_to_trade
+        copies, padded = model.heads_to_trade(kv_heads)
         group = q.shape[1] // kv_heads
         q = q.reshape(tokens, kv_heads, group, dim)
         q = jnp.pad(q, [(0, 0), (0, 0), (0, padded - group), (0, 0)]).reshape(tokens, -1, dim)
@@ -202,7 +202,7 @@ def why_fused_fails(model: Model, tolerance: float = 0.1) -> str:
         return [model.to_host(x).astype(np.float32) for x in found]
 
     plain = dataclasses.replace(model, fused=False, dtype="float32")
-    for window in sorted({min(each, 64) for each in arch.windows}):  # short enough to matter here
+    for window in sorted({min(max(each, 0), 64) for each in arch.windows}):  # short, to matter
         blocks = prefix_tree.as_blocks(model, tree, np.arange(len(tree.tokens)), tokens, window)
         layouts: list[Blocks | Paths] = [blocks]
         if model.takes_paths:

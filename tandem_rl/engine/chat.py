@@ -24,8 +24,11 @@ _BREAK = "\ufdd0"  # a Unicode noncharacter; put inside a control token's spelli
 _REPLY = "\ufdd1"  # stands for a reply, to find what the template writes after one
 _HELLO = [{"role": "user", "content": "Hello"}]
 _ANSWERED = [*_HELLO, {"role": "assistant", "content": _REPLY}]
+_CALL = {"id": "", "type": "function", "function": {"name": _REPLY, "arguments": {}}}
+_CALLED = [*_HELLO, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 # Special tokens that are part of a reply.
 _REPLY_TAGS = {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]", "<|python_tag|>"}
+_REPLY_TAGS |= {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'}  # Gemma 4's
 RAW = "{# The text is used as it is. #}"  # begins the template of --chat_template none
 
 
@@ -36,7 +39,11 @@ class Markers(NamedTuple):
     closing: str
 
 
-KNOWN_MARKERS = Markers("<think>", "</think>"), Markers("[THINK]", "[/THINK]")
+KNOWN_MARKERS = (
+    Markers("<think>", "</think>"),
+    Markers("[THINK]", "[/THINK]"),
+    Markers("<|channel>thought", "<channel|>"),
+)
 
 
 @dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Chat:
         self.knows_tools = bool(re.search(r"\btools\b", files.template))
         self._knows_system = self._shows("system", "user")
         self._knows_later = functools.cache(lambda role: self._shows("user", "assistant", role))
+        # Gemma 4 shows a tool's result only after a call, and within the same turn.
+        self._answers_calls = "<tool_call|>" in files.template
         self._knows_repeats = self._shows("user", "user")
         known = (m for m in KNOWN_MARKERS if m.closing in spellings or m.closing in files.template)
         self.markers = next(known, None)  # of this model's thinking
@@ -139,8 +148,11 @@ class Chat:
         The real history is not rendered again, since templates rewrite it (Qwen3 drops thinking).
         """
         messages, tools = self.as_text([messages, [*tools]])
-        text = self.render([*_ANSWERED, *self.renderable(messages)], tools=list(tools) or None)
-        tokens = self._encode_up_to(most, text.partition(_REPLY)[2])
+        is_result = self._answers_calls and messages[0]["role"] == "tool"
+        before = _CALLED if is_result else _ANSWERED
+        text = self.render([*before, *self.renderable(messages)], tools=list(tools) or None)
+        text = text.partition(_REPLY)[2].removeprefix("{}<tool_call|>")
+        tokens = self._encode_up_to(most, text)
         closers = [i for i, token in enumerate(tokens[:3]) if token in self.files.end_tokens]
         return tokens[closers[0] + 1 :] if closers and was_ended else tokens
 
@@ -160,6 +172,10 @@ class Chat:
             role = message["role"]
             if role == "system" and is_opening and i == 0:
                 is_moved = not self._knows_system
+            elif role == "tool" and self._answers_calls:
+                is_moved = i > 0 and not (
+                    result[-1].get("tool_calls") or result[-1]["role"] == role
+                )
             else:
                 is_moved = role not in ("user", "assistant") and not self._knows_later(role)
             message = message | {"role": "user"} if is_moved else dict(message)

@@ -1,10 +1,13 @@
-"""Reads a Hugging Face config.json into the sizes, tensor names and differences of a decoder."""
+"""Reads a Hugging Face config.json into the sizes and tensor names of a decoder.
+
+The families here are all Llamas, give or take a bias or a norm. Others are in addons/models.
+"""
 
 import copy
 import json
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,36 +16,21 @@ from tandem_rl.console import UserError
 from tandem_rl.engine import rope
 from tandem_rl.engine.rope import Rope
 
+LLAMAS = ("llama", "mistral", "ministral", "smollm3", "qwen2", "qwen3")
 EMBEDDING = "model.embed_tokens.weight"
 NORM = "model.norm.weight"
 HEAD = "lm_head.weight"
-_QKV = ("q_proj", "k_proj", "v_proj")
-_MLP = ("gate_proj", "up_proj", "down_proj")
-PROJECTIONS = (*_QKV, "o_proj", *_MLP)
-
+RECURRENT = -1  # in place of the window, for a layer that keeps a state and not keys and values
 
 Tensors = Iterable[tuple[str, np.ndarray]]  # under their Hugging Face names
-Shapes = dict[str, tuple[int, ...]]  # likewise
+Shapes = dict[str, tuple[int, ...]]  # likewise. Matrices are [out, in].
 Settings = dict[str, Any]  # a config.json
-
-
-# For each model_type, what its config.json does not say of how it differs from Llama.
-FAMILIES: dict[str, Settings] = {
-    "llama": {},
-    "mistral": {},
-    "ministral": {},
-    "smollm3": {},
-    "qwen2": {"biased": _QKV},
-    "qwen3": {"qk_norm": True},
-    "gemma3_text": {"qk_norm": True, "gemma": True},
-}
 
 
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
     width: int
-    mlp_width: int
     layers: int
     heads: int
     kv_heads: int
@@ -51,14 +39,21 @@ class Architecture:
     ropes: tuple[Rope, ...]  # the distinct ones
     rope_of: tuple[int, ...]  # which of them each layer has
     windows: tuple[int, ...]  # how many positions each layer's query sees, its own included; or 0
+    cached: tuple[tuple[int, int], ...]  # each layer's KV heads and head size in the cache
     tied: bool
-    query_scale: float  # beyond the usual 1 / sqrt(head_dim)
-    logit_cap: float  # logits are cap * tanh(logit / cap), unless this is 0
-    biased: tuple[str, ...]  # the projections that have a bias
-    qk_norm: bool
-    # Embeddings grow by sqrt(width), norms scale by 1 + weight, attention and the MLP each have a
-    # norm after them too, and the gate is GELU.
-    gemma: bool
+    layer_shapes: list[Shapes] = field(compare=False)
+    outer_shapes: Shapes = field(compare=False)
+
+    # A Llama leaves the rest as it is.
+    forward: Callable | None = None  # in place of decoder.llama
+    recurrence: Any = None  # for RECURRENT layers, what attention.py and cache.py are for others
+    read_tensor: Callable | None = None  # in place of TensorFiles.get
+    own: Any = None  # any other settings that those need
+    buffers: tuple[str, ...] = ()  # tensors that are not trained
+    embedding_scale: float = 1.0
+    query_scale: float = 1.0  # beyond the usual 1 / sqrt(head_dim)
+    norm_offset: float = 0.0  # a norm scales by this plus its weight
+    logit_cap: float = 0.0  # logits are cap * tanh(logit / cap), unless this is 0
 
     def check_tokens(self, tokens: Any) -> None:
         if (largest := np.max(tokens, initial=0)) >= self.vocabulary:
@@ -68,41 +63,23 @@ class Architecture:
             )
 
     def shapes(self) -> Shapes:
-        """Every tensor, under its Hugging Face name. Matrices are [out, in]."""
-        q = self.heads * self.head_dim
-        kv = self.kv_heads * self.head_dim
-        matrices = {
-            "self_attn.q_proj": (q, self.width),
-            "self_attn.k_proj": (kv, self.width),
-            "self_attn.v_proj": (kv, self.width),
-            "self_attn.o_proj": (self.width, q),
-            "mlp.gate_proj": (self.mlp_width, self.width),
-            "mlp.up_proj": (self.mlp_width, self.width),
-            "mlp.down_proj": (self.width, self.mlp_width),
-        }
-        layer: Shapes = {f"{n}.weight": shape for n, shape in matrices.items()}
-        layer |= {
-            f"{n}.bias": shape[:1] for n, shape in matrices.items() if n.endswith(self.biased)
-        }
-        layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (self.width,)
-        if self.qk_norm:
-            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (self.head_dim,)
-        if self.gemma:
-            layer |= {f"{at}_feedforward_layernorm.weight": (self.width,) for at in ("pre", "post")}
-        shapes = {EMBEDDING: (self.vocabulary, self.width), NORM: (self.width,)}
-        for i in range(self.layers):
+        shapes = dict(self.outer_shapes)
+        for i, layer in enumerate(self.layer_shapes):
             shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
         return shapes if self.tied else shapes | {HEAD: shapes[EMBEDDING]}
 
 
 def text_config(config: Settings) -> Settings:
-    """A multimodal Gemma's language model, as a model of its own. Others are as they were."""
-    if config.get("model_type") != "gemma3":
+    """A multimodal model's language model, as a model of its own. Others are as they were."""
+    inner = config.get("text_config")
+    kind = f"{config.get('model_type')}_text"
+    if not isinstance(inner, dict) or inner.get("model_type", kind) != kind:
         return config
     shared = "bos_token_id eos_token_id pad_token_id tie_word_embeddings quantization_config"
     outer = {name: config[name] for name in shared.split() if config.get(name) is not None}
-    kind = {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-    return (config.get("text_config") or {}) | outer | kind
+    names = config.get("architectures") or ()
+    names = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
+    return inner | outer | {"model_type": kind, "architectures": names}
 
 
 def text_name(tensor: str) -> str:
@@ -112,34 +89,29 @@ def text_name(tensor: str) -> str:
 
 def resolve(config: Settings) -> Settings:
     """With transformers' defaults and today's names. Workers are sent this, and need not ask."""
-    from transformers import AutoConfig  # slow to import
+    from transformers import CONFIG_MAPPING, AutoConfig  # slow to import
 
     config = text_config(config)
-    if config.get("model_type") not in FAMILIES:
-        raise UserError(
-            f"model_type {config.get('model_type')!r} is not supported; use a dense text model "
-            f"of one of the types {', '.join(FAMILIES)}"
-        )
-    _refuse_unless(config, quantization_config=())
+    refuse_unless(config, quantization_config=())
+    if str(config.get("model_type")) not in CONFIG_MAPPING:
+        return config  # which will be refused by name
     try:
         return json.loads(AutoConfig.for_model(**copy.deepcopy(config)).to_json_string(False))
     except Exception as error:  # its checks share no narrower class
         raise UserError(f"transformers cannot read the model's config.json: {error}") from None
 
 
-def read(c: Settings) -> Architecture:
-    """From a resolved config."""
-    family = FAMILIES[c["model_type"]]
-    if family.get("gemma"):
-        _refuse_unless(c, hidden_activation=("gelu_pytorch_tanh",))
-    else:
-        _refuse_unless(c, hidden_act=("silu",))
-    _refuse_unless(c, use_bidirectional_attention=(False,), attn_logit_softcapping=())
+def read(c: Settings, ropes: list[Rope] | None = None) -> Architecture:
+    """A resolved config as a Llama's. Other families begin with this, and replace what differs."""
+    refuse_unless(c, hidden_act=("silu",))
     if others := {n for n in c.get("architectures") or () if not n.endswith("ForCausalLM")}:
         raise UserError(f"the architecture {min(others)} is not supported; use a ...ForCausalLM")
     layers = c["num_hidden_layers"]
-    head_dim = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"]
-    usual = "sliding_attention" if c["model_type"] == "mistral" else "full_attention"
+    width = c["hidden_size"]
+    heads = c["num_attention_heads"]
+    kv_heads = c["num_key_value_heads"]
+    head_dim = c.get("head_dim") or width // heads
+    usual = "sliding_attention" if c["model_type"] in ("mistral", "qwen3_moe") else "full_attention"
     kinds = c.get("layer_types") or [usual] * layers
     window_of = {"full_attention": 0, "sliding_attention": c.get("sliding_window") or 0}
     if others := set(kinds) - window_of.keys():
@@ -147,38 +119,55 @@ def read(c: Settings) -> Architecture:
 
     def rope_of(kind: str, rotates: int) -> Rope:
         settings = c | c["rope_parameters"].get(kind, c["rope_parameters"])
-        _refuse_unless(
-            settings, rope_type=rope.TYPES, partial_rotary_factor=(1,), rope_interleaved=(False,)
-        )
+        refuse_unless(settings, partial_rotary_factor=(1,), rope_interleaved=(False,))
         return rope.read(settings, head_dim) if rotates else Rope((0.0,) * (head_dim // 2))
 
     # Despite its name, 1 in no_rope_layers means that RoPE is used.
-    ropes = list(map(rope_of, kinds, c.get("no_rope_layers") or [1] * layers))
+    ropes = ropes or list(map(rope_of, kinds, c.get("no_rope_layers") or [1] * layers))
     distinct = tuple(dict.fromkeys(ropes))
-    biased: tuple[str, ...] = (*_QKV, "o_proj") if c.get("attention_bias") else ()
-    biased += _MLP if c.get("mlp_bias") else ()
+    layer = attention_shapes(c, heads * head_dim, kv_heads * head_dim)
+    layer |= projections("mlp", mlp_shapes(width, c["intermediate_size"]), c.get("mlp_bias"))
+    layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (width,)
+    if c["model_type"].startswith("qwen3"):
+        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (head_dim,)
     return Architecture(
         vocabulary=c["vocab_size"],
-        width=c["hidden_size"],
-        mlp_width=c["intermediate_size"],
+        width=width,
         layers=layers,
-        heads=c["num_attention_heads"],
-        kv_heads=c["num_key_value_heads"],
+        heads=heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=c["rms_norm_eps"],
         ropes=distinct,
         rope_of=tuple(map(distinct.index, ropes)),
         windows=tuple(window_of[kind] for kind in kinds),
+        cached=((kv_heads, head_dim),) * layers,
         tied=c["tie_word_embeddings"],
-        query_scale=(head_dim / c.get("query_pre_attn_scalar", head_dim)) ** 0.5,
-        logit_cap=c.get("final_logit_softcapping") or 0.0,
-        biased=family.get("biased", biased),
-        qk_norm=family.get("qk_norm", False),
-        gemma=family.get("gemma", False),
+        layer_shapes=[layer] * layers,
+        outer_shapes={EMBEDDING: (c["vocab_size"], width), NORM: (width,)},
     )
 
 
-def _refuse_unless(settings: Settings, **supported: tuple) -> None:
+def projections(module: str, matrices: Shapes, biased: bool | None = False) -> Shapes:
+    shapes = {f"{module}.{name}.weight": shape for name, shape in matrices.items()}
+    return shapes | {f"{module}.{name}.bias": x[:1] for name, x in matrices.items() if biased}
+
+
+def attention_shapes(c: Settings, q: int, kv: int) -> Shapes:
+    """Given the widths of all the queries, and of all the keys."""
+    width = c["hidden_size"]
+    is_qwen2 = c["model_type"] == "qwen2"
+    biased = c.get("attention_bias") and not is_qwen2
+    qkv: Shapes = {"q_proj": (q, width), "k_proj": (kv, width), "v_proj": (kv, width)}
+    shapes = projections("self_attn", qkv, biased or is_qwen2)
+    return shapes | projections("self_attn", {"o_proj": (width, q)}, biased)
+
+
+def mlp_shapes(width: int, inner: int) -> Shapes:
+    return {"gate_proj": (inner, width), "up_proj": (inner, width), "down_proj": (width, inner)}
+
+
+def refuse_unless(settings: Settings, **supported: tuple) -> None:
     """Each setting must be absent, or have one of its supported values."""
     for name, values in supported.items():
         if (value := settings.get(name)) is not None and value not in values:

@@ -18,6 +18,7 @@ from tandem_rl.engine.families import EMBEDDING, HEAD
 from tandem_rl.engine.tensor_files import INDEX, TensorFiles, Tensors, read_json, write_tensors
 
 Check = Callable[[families.Architecture], object]
+Describe = Callable[[families.Settings], families.Architecture]  # given a resolved config
 MARK = ".tandem"  # in an exported folder: Tandem wrote it, and it was trained with these flags
 _TEMPLATES = "additional_chat_templates/*.jinja"
 # Stored runs know their model by a checksum of these, in this order.
@@ -34,6 +35,7 @@ class Pretrained:
     folder: Path  # which has the tokenizer
     config: dict[str, Any]  # as config.json has it; of a multimodal model, the language model's
     resolved: dict[str, Any]  # the same, with transformers' defaults filled in
+    arch: families.Architecture
     is_multimodal: bool
     tensors: Callable[[], Tensors]
     files: list[Path]  # those that decide what the model is and how it is spoken to
@@ -41,10 +43,6 @@ class Pretrained:
     name: str = ""  # by which it is found from any folder
     revision: str | None = None
     merged_from: Any = None  # the base model and the adapters, if it is those two added up
-
-    @property
-    def arch(self) -> families.Architecture:
-        return families.read(self.resolved)
 
     def named(self, model_id: str, folder: Path) -> "Pretrained":
         if Path(model_id).expanduser().is_dir():
@@ -106,7 +104,7 @@ class Pretrained:
             (folder / name).write_text(json.dumps(content, indent=2))
 
 
-def locate(model_id: str, revision: str | None, check_fits: Check) -> Path:
+def locate(model_id: str, revision: str | None, describe: Describe, check_fits: Check) -> Path:
     """Its folder, which is downloaded if need be."""
     if (folder := Path(model_id).expanduser()).is_dir():
         return folder.resolve()
@@ -119,7 +117,7 @@ def locate(model_id: str, revision: str | None, check_fits: Check) -> Path:
                 path = Path(huggingface_hub.hf_hub_download(model_id, name, revision=revision))
                 revision = path.parent.name
                 if name == "config.json":
-                    check_fits(families.read(families.resolve(read_json(path))))
+                    check_fits(describe(families.resolve(read_json(path))))
                 break
         files = [name for name in EXPORTED if name != MARK]
         found = huggingface_hub.snapshot_download(model_id, revision=revision, allow_patterns=files)
@@ -133,7 +131,7 @@ def locate(model_id: str, revision: str | None, check_fits: Check) -> Path:
         ) from None
 
 
-def read(folder: Path, check_fits: Check = lambda arch: None) -> Pretrained:
+def read(folder: Path, describe: Describe, check_fits: Check) -> Pretrained:
     whole = read_json(folder / "config.json")
     if "dataset_sha256" in whole:
         raise UserError(f"{folder} is a run's folder; give {folder}/model, or a checkpoint")
@@ -141,23 +139,24 @@ def read(folder: Path, check_fits: Check = lambda arch: None) -> Pretrained:
         raise UserError(f"{folder} has no config.json; give a model's own folder")
     config = families.text_config(whole)
     resolved = families.resolve(config)
-    check_fits(arch := families.read(resolved))
+    check_fits(arch := describe(resolved))
     stored = TensorFiles(folder, config.pop("transformers_weights", "model.safetensors"))
     # Of two tied tensors, a file may keep either. If it has both and they differ, untie them.
     names = {EMBEDDING: HEAD} if arch.tied and EMBEDDING not in stored.where else {}
     if arch.tied and stored.where.keys() >= {EMBEDDING, HEAD}:
         is_tied = np.array_equal(stored.get(EMBEDDING), stored.get(HEAD))
         config["tie_word_embeddings"] = resolved["tie_word_embeddings"] = is_tied
+        arch = replace(arch, tied=is_tied)
 
     def tensors() -> Tensors:
-        for name, shape in families.read(resolved).shapes().items():
-            tensor = stored.get(names.get(name, name), shape)
+        for name, shape in arch.shapes().items():
+            tensor = (arch.read_tensor or TensorFiles.get)(stored, names.get(name, name), shape)
             if tensor.dtype.kind in "iu":
                 raise UserError(f"{name} in {folder} is quantized; use a model that is not")
             yield name, tensor
 
     files = [folder / "config.json", *_companions(folder), *stored.paths]
-    return Pretrained(folder, config, resolved, config is not whole, tensors, files)
+    return Pretrained(folder, config, resolved, arch, config is not whole, tensors, files)
 
 
 def _companions(folder: Path) -> list[Path]:

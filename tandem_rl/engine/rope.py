@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-TYPES = ("default", "linear", "llama3", "yarn")
+from tandem_rl.console import UserError
 
 
 class Rope(NamedTuple):
@@ -17,6 +17,8 @@ def read(settings: dict[str, Any], head_dim: int) -> Rope:
     """Every type slows some waves by `factor`, keeps others, and blends those between."""
     theta = settings["rope_theta"]
     kind = settings["rope_type"]
+    if kind not in ("default", "linear", "llama3", "yarn"):
+        raise UserError(f"the model's rope_type = {kind!r} is not supported; use one without it")
     pairs = np.arange(head_dim // 2)
     frequencies = theta ** (-2 * pairs / head_dim)
     scale = 1.0

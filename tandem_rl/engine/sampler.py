@@ -208,10 +208,15 @@ class Sampler:
                     asker = news.sequence
                     asker.request = news
                     asker.expected_until = 0
-                    asker.cached = common_prefix(asker.tokens[: asker.cached], news.prompt)
+                    shared = common_prefix(asker.tokens[: asker.cached], news.prompt)
+                    self._rewind(asker, shared, goes_on=asker.cached == shared < len(news.prompt))
                     asker.tokens = news.prompt
                 news = self._inbox.get_nowait()
         self._sequences = [s for s in self._sequences if not s.closed]
+
+    def _rewind(self, sequence: Sequence, cached: int, goes_on: bool) -> None:
+        """A recurrent state cannot go back, so unless it goes on, its tokens are read in again."""
+        sequence.cached = cached if goes_on or not self.model.arch.recurrence else 0
 
     def _asking(self) -> list[_Request]:
         return [s.request for s in self._sequences if s.request]
@@ -268,7 +273,8 @@ class Sampler:
         length = 0
         for sequence in dict.fromkeys(wanting[:1] + candidates):  # someone always makes progress
             longer = max(length, self._rounded(self._needs(sequence)))
-            if (len(resident) + 1) * longer <= self.capacity:
+            has_slot = len(resident) < self.model.sizes.most_slots
+            if has_slot and (len(resident) + 1) * longer <= self.capacity:
                 resident.append(sequence)
                 length = longer
             else:
@@ -295,7 +301,7 @@ class Sampler:
         slots = bucket(len(resident), min(self.model.sizes.slot_unit, self._slots))
         if any(s.slot is not None for s in resident) and slots <= self._cache.slots < 2 * slots:
             slots = self._cache.slots
-        slots = min(slots, self.capacity // length)
+        slots = min(slots, self.capacity // length, self.model.sizes.most_slots)
         # Plain attention reads the whole cache, so that grows by stages, unless it is tiny.
         final = max((s.request.stop if s.request else s.cached + 1 for s in resident), default=1)
         final = self._rounded(final, 4)
@@ -432,13 +438,16 @@ class Sampler:
                 reply.versions += [version] * made
                 if request.sequence.slot is not None:
                     request.sequence.cached = request.length - 1
-                is_full = request.length == request.stop
-                if reply.was_stopped or is_full or reply.tokens[-1] in self.params.end_tokens:
+                if reply.was_stopped or self._has_ended(request):
                     self._answer(request)
         del self._unread[:count]
 
-    @staticmethod
-    def _answer(request: _Request) -> None:
+    def _has_ended(self, request: _Request) -> bool:
+        """On the device. Past any other ending, it may have decoded more."""
+        return request.length == request.stop or request.reply.tokens[-1] in self.params.end_tokens
+
+    def _answer(self, request: _Request) -> None:
+        self._rewind(request.sequence, request.sequence.cached, self._has_ended(request))
         request.sequence.request = None
         request.sequence.expected_until = _soon()
         request.sequence.tokens = request.tokens()

@@ -164,6 +164,10 @@ class _Session:
                     request.messages[known:],
                     key=lambda m: places.get(m.get("tool_call_id", ""), math.inf),
                 )
+                # Gemma's names the tool that each is from, which an agent need not.
+                calls = request.messages[known - 1].get("tool_calls", ())
+                names = {call.get("id"): {"name": call["function"]["name"]} for call in calls}
+                added = [names.get(m.get("tool_call_id", ""), {}) | m for m in added]
                 return Continuation(turn, environments.as_told(self._state, added))
         return None
 

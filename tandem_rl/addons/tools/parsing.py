@@ -6,15 +6,21 @@
 [TOOL_CALLS]f[ARGS]{"a": 1}
 <function=f>{"a": 1}</function>                                      Llama
 {"name": "f", "parameters": {"a": 1}}; {...}    or    [f(a=1), ...]  first, or after <|python_tag|>
+<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>                 Gemma 4
+<function_calls>f(a=1)</function_calls>                              OLMo 3; a line for each call
 """
 
 import ast
+import json
 import re
 from typing import Any, NamedTuple
 
 from tandem_rl.addons import literals, replies
 
 _TAGGED = r"<tool_call>|<function *=|\[TOOL_CALLS\]|<\|python_tag\|>"
+_TAGGED += r"|<\|tool_call>|<function_calls>"
+_GEMMA_TEXT = r'(?s:<\|"\|>(.*?)<\|"\|>)'
+_GEMMA_KEY = r"(?<=[{,])\s*+([^\"{}\[\],:<]++)(?=:)"
 _BARE = r'\{\s*+"(?:name|type|parameters|arguments)"|\[\s*+[\w.]++\('
 _STRAY = "</parameter>|</function>"
 _PARAMETER_END = re.compile(r"</parameter>\s*+(?=<parameter *=|</function>)")
@@ -100,6 +106,14 @@ class _Reader:
                 return [_from_object({"name": named[1], "id": named[2], "arguments": self.json()})]
             listed = self.json()
             return [*map(_from_object, listed if listed and isinstance(listed, list) else [listed])]
+        if self.take(r"<\|tool_call>"):
+            form = rf"call:([^{{<]++)((?:{_GEMMA_TEXT}|[^<])*+)<tool_call\|>"
+            call = self.require(form, "write <|tool_call>call:NAME{key:value}<tool_call|>")
+            quoted = re.sub(f"{_GEMMA_TEXT}|{_GEMMA_KEY}", _as_json_text, call[2])
+            return [_from_object({"name": call[1].strip(), "arguments": quoted})]
+        if self.take("<function_calls>"):
+            body = self.require("(?s:(.*?))</function_calls>", "close with </function_calls>")[1]
+            return _from_python("[" + re.sub(r"(?<=\))\s*\n\s*(?=[\w.]+\()", ",", body) + "]")
         self.take(r"<\|python_tag\|>")
         if self.take(r"(?=\[)"):
             start = self.at
@@ -125,6 +139,10 @@ class _Reader:
         else:
             return arguments
         raise ValueError("close each parameter with </parameter>, then </function>")
+
+
+def _as_json_text(found: re.Match[str]) -> str:
+    return json.dumps(found[2].strip() if found[1] is None else found[1])
 
 
 def _from_object(call: Any) -> Call:

@@ -1,0 +1,22 @@
+"""Families that are more than a Llama. Each file's `read` turns a config into an Architecture."""
+
+from tandem_rl.addons.models import gemma3, gemma4, olmo3, qwen3_5, qwen3_moe
+from tandem_rl.console import UserError
+from tandem_rl.engine.families import LLAMAS, Architecture, Settings
+
+READERS = {
+    "gemma3_text": gemma3.read,
+    "gemma4_text": gemma4.read,
+    "olmo3": olmo3.read,
+    "qwen3_5_text": qwen3_5.read,
+    "qwen3_5_moe_text": qwen3_5.read,
+    "qwen3_moe": qwen3_moe.read,
+}
+
+
+def read(config: Settings) -> Architecture:
+    if (kind := str(config.get("model_type"))) not in READERS:
+        raise UserError(
+            f"model_type {kind!r} is not supported; use one of {', '.join([*LLAMAS, *READERS])}"
+        )
+    return READERS[kind](config)
