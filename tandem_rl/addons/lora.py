@@ -117,9 +117,17 @@ def _rank(adapters: Adapters) -> int:
 def write(folder: Path, adapters: Adapters, base: Pretrained, scale: float) -> None:
     """As PEFT stores them, under the names that the base model has there."""
     multimodal = base.is_multimodal
-    stem = "model.language_model" if multimodal else "model"
+    stems = ["model.language_model" if multimodal else "model"]
+    # transformers loads a Qwen3.5 with or without its vision tower, under other names in each case.
+    # PEFT skips in silence what it does not find, so both are written.
+    if multimodal and base.config["model_type"].startswith("qwen3_5"):
+        stems.append("model")
     rank = _rank(adapters)
-    named = ((f"base_model.model.{n.replace('model', stem, 1)}", x) for n, x in adapters.items())
+    named = (
+        (f"base_model.model.{name.replace('model', stem, 1)}", x)
+        for stem in stems
+        for name, x in adapters.items()
+    )
     write_tensors(folder, named, stem="adapter_model")
     targets = sorted({name.split(".")[-3] for name in adapters})
     layers = r"model\.(language_model\.)?layers"  # and not the vision tower's

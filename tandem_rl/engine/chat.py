@@ -173,9 +173,7 @@ class Chat:
             if role == "system" and is_opening and i == 0:
                 is_moved = not self._knows_system
             elif role == "tool" and self._answers_calls:
-                is_moved = i > 0 and not (
-                    result[-1].get("tool_calls") or result[-1]["role"] == role
-                )
+                is_moved = i > 0 and result[-1]["role"] != role and "tool_calls" not in result[-1]
             else:
                 is_moved = role not in ("user", "assistant") and not self._knows_later(role)
             message = message | {"role": "user"} if is_moved else dict(message)

@@ -42,17 +42,29 @@ class Chunks(NamedTuple):
     places: Any  # [T] where each token is in the flattened `nodes`
 
 
+@jax.custom_jvp
+def _inverse(lower: Array) -> Array:
+    """Of I + lower, which is triangular. Each round joins pairs of blocks along the diagonal.
+
+    `solve_triangular` would do, but on a CPU two calls of it at once can deadlock.
+    """
+    inverse = jnp.eye(len(lower))
+    apart = np.bitwise_xor(*np.indices(lower.shape))
+    for bit in range(int(math.log2(len(lower)))):
+        inverse -= inverse @ jnp.where(apart >> bit == 1, lower, 0) @ inverse
+    return inverse
+
+
+_inverse.defjvps(lambda change, inverse, lower: -inverse @ change @ inverse)
+
+
 def delta_rule(s: Array, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> tuple:
     """One value head's next state [K, V] and its outputs [C, V]."""
     faded = jnp.cumsum(log_decay)[:, None]  # since the chunk began
     between = jnp.exp(jnp.where(jnp.tri(len(k), dtype=bool), faded - faded.T, -jnp.inf))
     recalled, output = jnp.exp(faded) * (jnp.stack([k, q]) @ s)
-    written = beta[:, None] * (v - recalled)
-    if len(k) > 1:  # each token must allow for what the earlier ones have written
-        overlap = beta[:, None] * (k @ k.T) * between
-        written = jax.scipy.linalg.solve_triangular(
-            overlap, written, lower=True, unit_diagonal=True
-        )
+    overlap = beta[:, None] * jnp.tril(k @ k.T * between, -1)  # with what earlier tokens wrote
+    written = _inverse(overlap) @ (beta[:, None] * (v - recalled))
     output += (q @ k.T * between) @ written
     return jnp.exp(faded[-1]) * s + (k * between[-1][:, None]).T @ written, output
 
@@ -74,24 +86,62 @@ def chunk(state: State, qkv: Array, gates: Array, kernel: Array, length: Array) 
     return State(recent, matrix), y.astype(qkv.dtype)
 
 
-def _take(states: State, indices: Any) -> State:
-    """An index that is out of bounds gives the state before any token."""
-    return jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), states)
+def _take(arrays: Any, indices: Any) -> Any:
+    """An index that is out of bounds gives zeros, which are the state before any token."""
+    return jax.tree.map(lambda x: x.at[indices].get(mode="fill", fill_value=0), arrays)
 
 
 def _scan(chunks: Chunks, states: State, qkv: Array, gates: Array, kernel: Array) -> tuple:
     """`states` has one for each chunk: on entry any that it begins with, and then its last."""
 
     def step(states: State, given: tuple) -> tuple[State, Array]:
-        index, source, length, qkv, gates = given
-        first = jax.tree.map(lambda x: x[source], states)
-        last, y = jax.checkpoint(chunk, prevent_cse=False)(first, qkv, gates, kernel, length)
+        index, (nodes, length, source) = given
+        last, y = chunk(_take(states, source), qkv[nodes], gates[nodes], kernel, length)
         return jax.tree.map(lambda x, new: x.at[index].set(new), states, last), y
 
-    nodes, lengths, sources, places = chunks
-    given = jnp.arange(len(nodes)), sources, lengths, qkv[nodes], gates[nodes]
-    states, y = jax.lax.scan(step, states, given)
-    return states, y.reshape(-1, *y.shape[2:])[places]
+    states, y = jax.lax.scan(step, states, (jnp.arange(len(chunks.nodes)), chunks[:3]))
+    return states, y.reshape(-1, *y.shape[2:])[chunks.places]
+
+
+@jax.custom_vjp
+def _outputs(chunks: Chunks, zeros: State, *inputs: Array) -> Array:
+    return _scan(chunks, zeros, *inputs)[1]
+
+
+def _forward(chunks: Chunks, zeros: State, *inputs: Array) -> tuple:
+    states, y = _scan(chunks, zeros, *inputs)
+    return y, (chunks, states, inputs)
+
+
+def _backward(kept: tuple, dy: Array) -> tuple:
+    """From the last chunk to the first, each adding to the gradient of the state that it began with.
+
+    JAX's own would copy all the states for each chunk, in quadratic time.
+    """
+    chunks, states, (qkv, gates, kernel) = kept
+    count, width = chunks.nodes.shape
+
+    def step(sums: tuple, given: tuple) -> tuple:
+        index, (nodes, length, source) = given
+        d_states, d_last, d_kernel = sums
+        source = jnp.where(source == index, NOWHERE, source)
+        inputs = _take(states, source), qkv[nodes], gates[nodes], kernel
+        backward = jax.vjp(lambda *inputs: chunk(*inputs, length), *inputs)[1]
+        its_dy = jnp.where(jnp.arange(width)[:, None, None, None] < length, dy[nodes], 0)
+        d_first, d_qkv, d_gates, more = backward((d_last, its_dy))
+        d_states = jax.tree.map(lambda x, d: x.at[source].add(d, mode="drop"), d_states, d_first)
+        # The next chunk's is read here, after the write, so that the write can be in place.
+        return (d_states, _take(d_states, index - 1), d_kernel + more), (d_qkv, d_gates)
+
+    zeros = jax.tree.map(jnp.zeros_like, (states, _take(states, 0), kernel))
+    given = jnp.arange(count), chunks[:3]
+    (*_, d_kernel), by_chunk = jax.lax.scan(step, zeros, given, reverse=True)
+    places = jnp.where(jnp.arange(len(qkv)) < chunks.lengths.sum(), chunks.places, NOWHERE)
+    by_token = _take([x.reshape(count * width, *x.shape[2:]) for x in by_chunk], places)
+    return None, None, *by_token, d_kernel
+
+
+_outputs.defvjp(_forward, _backward)
 
 
 class DeltaNet(NamedTuple):
@@ -121,9 +171,8 @@ class DeltaNet(NamedTuple):
 
     def state_bytes(self, model: Model) -> int:
         """Of one layer, on each device."""
-        return (
-            4 * sum(map(math.prod, self._shapes)) // (model.mesh.size if self._axis(model) else 1)
-        )
+        shares = model.mesh.size if self._axis(model) else 1
+        return 4 * sum(map(math.prod, self._shapes)) // shares
 
     def _on_each_device(self, model: Model, function: Callable) -> Callable:
         heads = P(None, self._axis(model))
@@ -156,7 +205,7 @@ class DeltaNet(NamedTuple):
     def over_tree(self, model: Model, chunks: Chunks, *inputs: Array) -> Array:
         """For the trainer: the outputs [T, H, R, V]."""
         zeros = State(*(jnp.zeros((len(chunks.nodes), *shape)) for shape in self._shapes))
-        y = self._on_each_device(model, _scan)(chunks, zeros, *inputs)[1]
+        y = self._on_each_device(model, _outputs)(chunks, zeros, *inputs)
         return model.constrain(y, model.token_axis)
 
     # For the sampler, which keeps a state in each slot
@@ -177,7 +226,7 @@ class DeltaNet(NamedTuple):
         for (_, slot, cached), path in zip(prompts, tree.paths, strict=False):
             places = chunks.places[np.searchsorted(new, path[[cached, -1]])]
             (first, last), (offset, _) = np.divmod(places, model.sizes.chunk)
-            if cached and not offset:
+            if slot is not None and cached and not offset:
                 from_slots[first] = slot
             if slot is not None:
                 to_slots[slot] = last

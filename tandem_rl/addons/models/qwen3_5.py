@@ -106,7 +106,7 @@ def read(c: Settings) -> Architecture:
     width = qwen3.width
 
     attention = dict(qwen3.layer_shapes[0])
-    gated = {"q_proj": (2 * qwen3.heads * qwen3.head_dim, width)}
+    gated: Shapes = {"q_proj": (2 * qwen3.heads * qwen3.head_dim, width)}
     attention |= families.projections("self_attn", gated, c["attention_bias"])
     if "moe" in c["model_type"]:
         shared = families.mlp_shapes(width, c["shared_expert_intermediate_size"])
