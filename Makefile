@@ -2,11 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The demo's folder, unless FLAGS names another.
+GIVEN := $(filter --output_dir=%,$(subst --output_dir ,--output_dir=,$(FLAGS)))
+RUN := $(or $(GIVEN:--output_dir=%=%),runs/compare)
 
 .PHONY: demo test lint test-slow test-peers test-compile
 
 demo: $(VENV)/with-plots
 	$(BIN)/python trainer_worker.py --recipe compare $(FLAGS)
+	$(BIN)/tandem-view $(RUN)
 
 test: $(VENV)/with-dev
 	$(BIN)/pytest -n 3 --dist worksteal -q

@@ -8,7 +8,7 @@ A group whose scored rewards are all equal gets exactly 0, and so does a lone ep
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["drgrpo", "grpo", "rloo"]
+__all__ = ["drgrpo", "grpo", "reinforce_pp", "rloo"]
 
 
 def grpo(rewards: ArrayLike) -> NDArray[np.float64]:
@@ -33,6 +33,17 @@ def rloo(rewards: ArrayLike) -> NDArray[np.float64]:
 def drgrpo(rewards: ArrayLike) -> NDArray[np.float64]:
     """r - mean. Liu et al. 2025, Understanding R1-Zero-Like Training."""
     return _center(rewards)[0]
+
+
+def reinforce_pp(rewards: ArrayLike) -> NDArray[np.float64]:
+    """(r - its group's mean) / (the sample standard deviation of that over the step + 1e-6).
+
+    REINFORCE++ with a baseline: Hu et al. 2025. Unlike GRPO, it does not magnify a group whose
+    rewards nearly tie.
+    """
+    centered, scored = _center(rewards)
+    variance = np.square(centered).sum() / max(scored.sum() - 1, 1)
+    return centered / (np.sqrt(variance) + 1e-6)
 
 
 # These judge each group by itself, so the trainer gives them one at a time, as it arrives.

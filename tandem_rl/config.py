@@ -20,6 +20,7 @@ Amount = Annotated[float, Meta(ge=0, lt=1e30)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
 Decay = Annotated[float, Meta(ge=0, lt=1)]
 Seconds = Annotated[float, Meta(gt=0, le=2678400)]
+OneOrMore = tuple[str, ...] | str  # several make a mix
 
 # What a trainer's advantages come from. Only a fork, such as those in examples/, changes it.
 #   rewards    of episodes that workers play, judged against their group's
@@ -49,11 +50,18 @@ class Config:
     )
     max_to_keep: Length = _flag(2, "checkpoints to keep", FREE)
     eval_every_n_steps: Whole = _flag(0, "steps between evaluations, besides first and last", FREE)
+    patience: Whole = _flag(0, "end after this many evaluations with no new best; 0 never", FREE)
     export_dtype: Literal["float32", "bfloat16"] = _flag("float32", "precision of model/", FREE)
 
     # Problems. The dataset is FREE because a resumed run checks its content, not its path.
-    dataset: str = _flag("", "a file, glob, saved folder or hub name, or builtin:NAME", FREE)
-    eval_dataset: str = _flag("", "held-out problems; a builtin: dataset brings its own", FREE)
+    dataset: OneOrMore = _flag(
+        "", "a file, glob, saved folder or hub name, or builtin:NAME; several are mixed", FREE
+    )
+    dataset_weights: tuple[Positive, ...] = _flag((), "of each --dataset (default: its rows)")
+    curriculum: bool = _flag(False, "draw rows by how often their groups have not tied")
+    eval_dataset: OneOrMore = _flag(
+        "", "held-out problems, one set or several; a builtin: dataset brings its own", FREE
+    )
     dataset_config: str = _flag("", "which of a hub dataset's configurations", FREE)
     dataset_split: str = _flag("", "which split to train on (default: train)", FREE)
     eval_split: str = _flag(
@@ -67,7 +75,10 @@ class Config:
     prompt_template: str = _flag("", 'builds the prompt from columns, as in "{Body} {Question}"')
     chat_template: str = _flag("", "a Jinja file in place of the model's; none uses text as it is")
     system_prompt: str = _flag("", "system message for prompts that have none")
-    task: str = _flag("math", "math, calculator, exact, swe, FILE.py:Class or package.module:Class")
+    task: OneOrMore = _flag(
+        "math",
+        "math, calculator, exact, swe, FILE.py:Class or package.module:Class; one per --dataset",
+    )
     reward: tuple[str, ...] = _flag(
         (), "FILE.py:function or package.module:function, in place of the task's reward; repeatable"
     )
@@ -93,7 +104,7 @@ class Config:
     lr_schedule: Literal["constant", "cosine"] = _flag("constant", "learning rate after warm-up")
 
     # The objective
-    advantage_estimator: Literal["grpo", "rloo", "drgrpo"] = _flag(
+    advantage_estimator: Literal["grpo", "rloo", "drgrpo", "reinforce_pp"] = _flag(
         "grpo", "how a group's rewards become advantages"
     )
     policy_loss: Literal["ppo", "gspo", "cispo"] = _flag(
@@ -107,6 +118,9 @@ class Config:
     )
     max_importance_weight: Annotated[float, Meta(ge=1, le=1e38)] = _flag(
         2.0, "cap on the correction for old samplers"
+    )
+    max_sampler_gap: Positive | None = _flag(
+        None, "an episode whose mean log(p_old / p_sampler) is further from 0 is masked"
     )
     beta: Amount = _flag(0.0, "weight of the KL penalty toward the original model")
     loss_agg_mode: Literal[
@@ -195,6 +209,14 @@ class Config:
             is_taken = name in names or (name == "task" and self.reward[i] != "task")
             names.append(f"{name}_{i}" if is_taken else name)
         return names or ["task"]
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return (self.task,) if isinstance(self.task, str) else self.task
+
+    @property
+    def has_harmless_tasks(self) -> bool:
+        return {*self.tasks} <= {*HARMLESS_TASKS}
 
     @property
     def groups_per_update(self) -> int:

@@ -106,6 +106,7 @@ class Group:
     attempt: int = 0  # how many rows the ticket drew before this one. Among those were:
     bad_rows: int = 0  # rows that kept failing,
     replaced: Sequence["Group"] = ()  # and groups that tied. The rest were too long.
+    origin: dict[str, Any] = field(default_factory=dict)  # its source, and its row and ids there
     idle_seconds: float = 0.0  # the worker's, before it
     prompt_length: int = 0  # of a held-out prompt that was too long
     play_again: Any = None  # gives a coroutine, for a group that turns out to be unsound
@@ -128,7 +129,7 @@ class Group:
         for group in (*self.replaced, self):
             for i, episode in enumerate(group.episodes):
                 line = {"format": FORMAT, "step": step, "ticket": group.ticket, "sample": i}
-                line |= {"row": group.row, "attempt": group.attempt}
+                line |= {"row": group.row, "attempt": group.attempt} | group.origin
                 line["version"] = episode.versions[0][1] if episode.versions else group.version
                 yield _json(line | {"temperature": temperature} | vars(episode))
 

@@ -41,7 +41,7 @@ OVERDUE = 3  # times the usual duration, after which an idle worker plays a tick
 FIRST_GUESS_SECS = 7  # at that duration, before any ticket is back
 LONGEST_REST_SECS = 30  # of a worker that keeps failing
 OUTAGE_SECS = 900  # for which everything may fail
-FIRST_OUTAGE_SECS = 60  # if nothing has ever worked, the code is most likely wrong
+FIRST_OUTAGE_SECS = 60  # if no row of its source has ever worked, the code is most likely wrong
 MANY_ROWS = 20  # so many bad or over-long ones cannot be chance
 
 
@@ -68,7 +68,10 @@ class Ticket:
         return self.number < other.number
 
     def group(self, worker: int, version: int, episodes: list[Episode]) -> Group:
-        return Group(self.number, self.row, worker, version, episodes, self.attempt)
+        source, row = self.problems.locate(self.row)
+        ids = {column: source.rows[row].get(column) for column in source.id_columns}
+        origin = {"source": source.source, "row": row, "ids": ids}
+        return Group(self.number, self.row, worker, version, episodes, self.attempt, origin=origin)
 
     def failed(self, error: str, worker: int = -1) -> Group:
         episodes = [Episode("failed", error=error)] * self.episodes
@@ -156,6 +159,7 @@ class Fleet:
         self._evaluated = 0  # tickets
         self._durations = deque[float](maxlen=64)
         self._fates = deque[tuple[tuple[Problems, int], bool]](maxlen=100)  # (row, it worked)
+        self._proven: set[str] = set()  # the sources of which a row has worked
         self._failing_since: float | None = None
         self._sent = {"bytes_synced": 0, "sync_seconds": 0.0}
         self._warnings = Warnings()
@@ -375,17 +379,18 @@ class Fleet:
 
     def _give_up(self, ticket: Ticket, error: str) -> None:
         """On a bad row, and on the run if most rows are."""
-        name = ticket.problems.name
+        source, row = ticket.problems.locate(ticket.row)
+        name = source.name
         fate = "counted as a miss" if ticket.number < 0 and not ticket.attempt else "replaced"
-        message = f"row {ticket.row} of {name} keeps failing, so it is {fate}: {_last_line(error)}"
-        self._warnings.once(message, (name, ticket.row))
+        message = f"row {row} of {name} keeps failing, so it is {fate}: {_last_line(error)}"
+        self._warnings.once(message, (name, row))
         self._failing_since = None
         self._fates.append(((ticket.problems, ticket.row), False))
         good = len({row for row, worked in self._fates if worked})
         bad = len(dict(self._fates)) - good
         if bad > good and bad >= min(MANY_ROWS, len(ticket.problems) // 2 + 1):
             hint = LONE_HINT if ticket.episodes == 1 else ""
-            raise UserError(f"most rows of {name} keep failing. Row {ticket.row}:\n{error}{hint}")
+            raise UserError(f"most rows of {name} keep failing. Row {row}:\n{error}{hint}")
 
     # Who plays what
 
@@ -505,6 +510,7 @@ class Fleet:
         epoch = t.step * self.config.batch_size / len(self.problems)
         progress = {"global_step": t.step, "epoch": epoch, "max_steps": self.config.max_steps}
         message = {"ticket": t.number, "problem": t.problems[t.row], "episodes": t.episodes}
+        message["task"] = t.problems.locate(t.row)[0].task
         return message | {"temperature": t.temperature, "seed": t.seed, "progress": progress}
 
     def _hear(self, peer: Peer, message: comms.Message) -> None:
@@ -526,8 +532,9 @@ class Fleet:
         group.prompt_length = result.prompt_length
         peer.idle_seconds = 0.0
         if group.has_failed:
-            self._note_failure(peer, ticket, group.episodes[0].error or "")
+            self._note_failure(peer, ticket, group)
         elif group.episodes:
+            self._proven.add(group.origin["source"])
             peer.rest = peer.rests_until = 0.0
             self._failing_since = None
             self._fates.append(((ticket.problems, group.row), True))
@@ -552,8 +559,10 @@ class Fleet:
                 raise ValueError("an episode is over --max_turns or --max_response_length")
         return ticket.group(worker, min(used), episodes)
 
-    def _note_failure(self, peer: Peer, ticket: Ticket, error: str) -> None:
+    def _note_failure(self, peer: Peer, ticket: Ticket, group: Group) -> None:
         """The worker rests, twice as long each time. A long outage ends the run."""
+        error = group.episodes[0].error or ""
+        source = group.origin["source"]
         warn(f"ticket {ticket.number} failed on worker {peer.index}: {_last_line(error)}")
         now = time.monotonic()
         if ticket.issued > peer.rests_until:  # work that fails together counts once
@@ -562,10 +571,11 @@ class Fleet:
         # Work that is still being played may yet succeed, so the time since it began is left out.
         playing = [t.issued for p in self.peers for t in p.held.values() if not t.result.done()]
         self._failing_since = self._failing_since or now
-        limit = OUTAGE_SECS if self._durations else FIRST_OUTAGE_SECS
+        limit = OUTAGE_SECS if source in self._proven else FIRST_OUTAGE_SECS
         if min(playing, default=now) > self._failing_since + limit:
-            message = f"every ticket keeps failing, and has for {limit} s. The last:\n{error}"
-            self._fatal = UserError(message)
+            self._fatal = UserError(
+                f"every ticket keeps failing, and has for {limit} s. The last, of {source}:\n{error}"
+            )
 
     def _lose(self, peer: Peer) -> None:
         self.peers.remove(peer)

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from tandem_rl import problems, user_code
+from tandem_rl import flags, problems, user_code
 from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config, LearnsFrom
 from tandem_rl.console import FatalError, UserError, warn
 from tandem_rl.engine import families, pretrained
+from tandem_rl.engine.chat import ChatFiles
 from tandem_rl.engine.families import Architecture, Tensors
 from tandem_rl.engine.pretrained import Pretrained
 from tandem_rl.episode import Group
@@ -21,6 +22,7 @@ from tandem_rl.problems import Problems
 from tandem_rl.tasks import Exact, Task
 
 if TYPE_CHECKING:  # rewards and tasks import this file, and must not have to import JAX
+    from tandem_rl.addons.curriculum import Curriculum
     from tandem_rl.addons.helpers import Helpers
     from tandem_rl.engine.placement import Model, Sizes
     from tandem_rl.fleet import Fleet
@@ -49,7 +51,7 @@ def training(c: Config, given: dict, learns_from: LearnsFrom = "rewards") -> Pro
 
 
 def held_out(c: Config, given: dict) -> Problems | None:
-    is_within = not c.eval_dataset and (c.eval_split or c.dataset.startswith("builtin:"))
+    is_within = not c.eval_dataset and (c.eval_split or "builtin:" in str(c.dataset))
     return _problems(c, given, "dataset" if is_within else "eval_dataset", "eval_split", True)
 
 
@@ -66,7 +68,12 @@ def _problems(
 ) -> Problems | None:
     if not (name := getattr(c, flag)):
         return None
-    rows = given[flag] if name.startswith(OBJECT) else None
+    if isinstance(name, tuple) or len(c.tasks) > 1 or c.dataset_weights[1:]:
+        from tandem_rl.addons import mixes
+
+        load = partial(_problems, flag=flag, split=split, is_test=is_test, kind=kind)
+        return mixes.load(c, given, flag, is_test, load)
+    rows = flags.listed(given[flag])[0] if name.startswith(OBJECT) else None
     if name == "builtin:compare":
         return Problems(name, problems.comparisons()[is_test])
     if not _has("datasets"):
@@ -79,27 +86,32 @@ def _problems(
 # Tasks and rewards
 
 
-def task_maker(own: Config, given: Any) -> Callable[[Config], Any]:
-    """Given the run's config, that makes one episode's task. It refuses now what could not work."""
-    if own.task in HARMLESS_TASKS:  # and the run's may be another of them
+def task_makers(own: Config, given: Any) -> list[Callable[[Config], Any]]:
+    """Given the run's config, each makes one episode's task. What could not work is refused now."""
+    objects = flags.listed(given or own.task)
+    return [_task_maker(own, spec, each) for spec, each in zip(own.tasks, objects, strict=True)]
+
+
+def _task_maker(own: Config, spec: str, given: Any) -> Callable[[Config], Any]:
+    if spec in HARMLESS_TASKS:  # and the run's may be another of them
         return _builtin_task
-    if own.task == "swe":
+    if spec == "swe":
         from tandem_rl.addons import swe
 
         return swe.task_maker(own)
-    make: Any = user_code.load(own.task, given)
+    make: Any = user_code.load(spec, given)
     if isinstance(make, type):
         if not hasattr(make, "reset"):
-            raise UserError(f"{own.task} must be a class with a reset method; see docs/tasks.md")
+            raise UserError(f"{spec} must be a class with a reset method; see docs/tasks.md")
         is_task = issubclass(make, Task)
         has_reward = make.reward is not Task.reward if is_task else hasattr(make, "get_reward")  # type: ignore[attr-defined]
         if "task" in own.reward_names and not has_reward:
             raise UserError(
-                f"{own.task} has no reward: give it get_reward(), subclass tandem_rl.tasks.Task "
+                f"{spec} has no reward: give it get_reward(), subclass tandem_rl.tasks.Task "
                 "with a reward(), or pass --reward FILE.py:function"
             )
         if has_reward and "task" not in own.reward_names:
-            warn(f"--reward replaces the reward of {own.task}; to keep it too, add --reward task")
+            warn(f"--reward replaces the reward of {spec}; to keep it too, add --reward task")
     return lambda config: make()
 
 
@@ -107,7 +119,7 @@ def _builtin_task(c: Config) -> Task:
     if _has("math_tasks"):
         from tandem_rl.addons import math_tasks
 
-        return math_tasks.TASKS[c.task]()
+        return math_tasks.TASKS[c.tasks[0]]()
     if c.task == "exact" or (c.task == "math" and "task" not in c.reward_names):
         return Exact()
     raise FatalError(f"--task {c.task} needs tandem_rl.addons; give --task exact, or a --reward")
@@ -244,7 +256,7 @@ def in_first_process(c: Config, train: Callable, learner_class: type, *tuples: t
     cluster.run(c, train, learner_class, *tuples)
 
 
-# What only watches
+# What watches
 
 
 class Observer(Protocol):
@@ -265,6 +277,14 @@ def preview(
     return [preview.Preview(c, source, rows, held_out, is_new)]
 
 
+def curriculum(c: Config, rows: Problems | None, state: dict[str, Any]) -> "Curriculum | None":
+    if not c.curriculum or not rows:
+        return None
+    from tandem_rl.addons.curriculum import Curriculum
+
+    return Curriculum(c, rows, state)
+
+
 def receiver(fleet: "Fleet", learner: Any) -> Callable[[Future[Group]], Group]:
     """What waits for a group, and makes sure that it was sampled from the learner's policy."""
     if not _has("audit"):
@@ -274,12 +294,26 @@ def receiver(fleet: "Fleet", learner: Any) -> Callable[[Future[Group]], Group]:
     return audit.Audit(fleet, learner).wait_for
 
 
-def observers(run: "Run") -> list[Observer]:
+def summary(c: Config) -> Callable[[Line], str]:
+    """What turns a line of metrics.jsonl into one for the console."""
+    if not _has("progress"):
+        shown = "step", "reward", "loss", "eval/pass@1"
+        return lambda line: "  ".join(f"{name} {line[name]}" for name in shown if name in line)
+    from tandem_rl.addons import progress
+
+    return progress.Progress(c).summary
+
+
+def observers(run: "Run", state: dict[str, Any], chat: ChatFiles) -> list[Observer]:
     found: list[Observer] = []
+    if run.config.patience:
+        from tandem_rl.addons import patience
+
+        found.append(patience.Patience(run, state))
     if _has("advice"):
         from tandem_rl.addons import advice
 
-        found.append(advice.Advice(run.config, run.path))
+        found.append(advice.Advice(run, chat))
     if _has("charts"):
         from tandem_rl.addons import charts
 
@@ -289,7 +323,9 @@ def observers(run: "Run") -> list[Observer]:
 
 def predictions(c: Config, source: Pretrained, rows: Problems, group: Group) -> list[dict]:
     """For predictions.jsonl, if the episodes changed a repository."""
-    if c.task != "swe" and all(episode.patch is None for episode in group.episodes):
+    if c.tasks[rows.locate(group.row)[0].task] != "swe" and all(
+        episode.patch is None for episode in group.episodes
+    ):
         return []
     from tandem_rl.addons import swe
 

@@ -21,6 +21,9 @@ class Problems:
 
     def __init__(self, name: str, rows: list[Row]) -> None:
         self.name = name
+        self.source = Path(name.removeprefix("builtin:")).stem  # its name in the logs
+        self.id_columns: list[str] = []  # by which people know a row; they are logged with it
+        self.task = 0  # which of the run's tasks plays it
         self.rows = rows
         self.usable: Sequence[int] = range(len(rows))  # the numbers of those that are not skipped
         self.used: dict[str, list[str]] = {}  # the columns that the prompt and the answer are from
@@ -35,6 +38,10 @@ class Problems:
 
     def __getitem__(self, row: int) -> Row:
         return dict.fromkeys(self.columns) | self.rows[row]  # what it lacks is None, as in a table
+
+    def locate(self, row: int) -> tuple["Problems", int]:
+        """A row's source, and its number there. A mix has several."""
+        return self, row
 
     @property
     def skipped(self) -> int:

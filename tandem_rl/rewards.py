@@ -18,7 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tandem_rl import parts, user_code
-from tandem_rl.config import HARMLESS_TASKS, OBJECT, Config
+from tandem_rl.config import OBJECT, Config
 from tandem_rl.console import FatalError, UserError
 from tandem_rl.episode import HIT_A_LIMIT, Episode
 from tandem_rl.tasks import EpisodeState
@@ -147,7 +147,7 @@ class Rewards:
         self._callers = list[user_code.Caller]()  # the first idle one makes a call in this process
         self._functions: dict[str, Callable | str] = {}  # for a helper, only its name
         # A reward may share anything with the user's task, unless the user says that it does not.
-        may_leave = own.task in HARMLESS_TASKS or own.reward_workers > 1
+        may_leave = own.has_harmless_tasks or own.reward_workers > 1
         for name, spec, function in zip(own.reward_names, own.reward, given, strict=False):
             if spec == "task":
                 continue

@@ -32,6 +32,7 @@ from tandem_rl.engine.tensor_files import (
     write_tensors,
 )
 from tandem_rl.episode import FORMAT, Group
+from tandem_rl.metrics import score_of
 from tandem_rl.problems import Problems
 
 Json = dict[str, Any]
@@ -71,9 +72,9 @@ class Run:
         self.step = self.saved["step"]
         self.updates = self.saved["updates"]
         # A score is compared only with those on the same held-out problems, by the same rewards.
-        self._exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward} {code}"
+        self.exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward} {code}"
         self._scores = _scores_in(self.saved)  # of this step, for each exam
-        is_same_exam = self.saved.get("exam") == self._exam
+        is_same_exam = self.saved.get("exam") == self.exam
         self.evaluated = self.saved.get("evaluated", -1) if is_same_exam else -1  # the step
 
         for name in ("model", "adapter") if self.config.lora_rank else ("model",):
@@ -187,12 +188,11 @@ class Run:
         files.write_text(files.unused(self.path / f"evaluations/step-{self.step}.jsonl"), episodes)
         self.log("metrics.jsonl", [json.dumps(line)])
         self.evaluated = self.step
-        score = [line[name] for name in ("eval/pass@1", "eval/reward") if name in line]
-        self._scores[self._exam] = [x or 0 for x in score]
+        self._scores[self.exam] = score_of(line)
 
     @property
     def has_new_best(self) -> bool:
-        return self._exam in self._scores and self._scores[self._exam] > self.best()[0]
+        return self.exam in self._scores and self._scores[self.exam] > self.best()[0]
 
     def save(self, tensors: Callable[[], Tensors], state: Json) -> None:
         """Nothing is saved before the first step. At a step that is saved, only state.json is."""
@@ -201,8 +201,8 @@ class Run:
         for name in LOGS:
             files.sync(self.path / name)
         saved = self.saved | {"step": self.step, "updates": self.updates}
-        saved |= {"evaluated": self.evaluated, "exam": self._exam}
-        saved |= {"score": self._scores.get(self._exam), "scores": dict(self._scores)}
+        saved |= {"evaluated": self.evaluated, "exam": self.exam}
+        saved |= {"score": self._scores.get(self.exam), "scores": dict(self._scores)}
         saved["logs"] = {name: (self.path / name).stat().st_size for name in LOGS}
         saved |= {"run": self.record, "state": _packed(state)}
         folder = self.path / f"checkpoints/step-{self.step:09d}"
@@ -225,7 +225,7 @@ class Run:
 
     def best(self) -> tuple[list[float], Path | None]:
         """The highest score in this exam, and the newest checkpoint that has it."""
-        return self._best_of_each().get(self._exam, ([], None))
+        return self._best_of_each().get(self.exam, ([], None))
 
     def _best_of_each(self) -> dict[Any, tuple[list[float], Path]]:
         best: dict[Any, tuple[list[float], Path]] = {}
@@ -284,7 +284,7 @@ def upgrade(run: Run, problems: Problems | None) -> dict[str, np.ndarray]:
         for folder in filter(Path.is_dir, (run.path / "model", run.path / "adapter")):
             files.write_text(folder / MARK, files.as_json(run.before))
     if "typed" not in run.before:  # a release that left compressed files to another reader
-        if problems and run.config.dataset.endswith((".gz", ".bz2", ".xz", ".zst")):
+        if problems and str(run.config.dataset).endswith((".gz", ".bz2", ".xz", ".zst")):
             run.before["dataset_sha256"] = problems.fingerprint
         if run.saved.get("exam"):  # and that did not name the rewards in it
             run.saved["exam"] += f" {run.before.get('code')}"

@@ -47,12 +47,12 @@ def source_file(spec: str) -> Path | None:
 def fingerprints(config: Config) -> list[str]:
     """Of the task and the rewards, as docs/protocol.md spells them."""
     found = []
-    for flag, spec in [("task", config.task), *(("reward", spec) for spec in config.reward)]:
+    tasks = [] if config.has_harmless_tasks else [("task", spec) for spec in config.tasks]
+    for flag, spec in [*tasks, *(("reward", spec) for spec in config.reward)]:
         if path := source_file(spec):
             digest = hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
             spec = f"FILE.py:{spec.rpartition(':')[2]} (content {digest[:12]})"
-        if spec not in HARMLESS_TASKS:
-            found.append(f"--{flag} {spec}")
+        found.append(f"--{flag} {spec}")
     return found
 
 

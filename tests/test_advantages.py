@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from advantages import drgrpo, grpo, rloo
+from advantages import drgrpo, grpo, reinforce_pp, rloo
 
 reward = st.integers(-800, 800).map(lambda n: n / 8) | st.just(math.nan)
 batches = arrays(float, st.tuples(st.integers(1, 4), st.integers(1, 9)), elements=reward)
@@ -41,6 +41,14 @@ def test_shift_scale_and_permutation(estimator, rewards, shift, scale, random):
     np.testing.assert_allclose(estimator(rewards * scale), scaled, rtol=1e-4, atol=1e-9)
     order = random.sample(range(rewards.shape[1]), rewards.shape[1])
     np.testing.assert_allclose(estimator(rewards[:, order]), base[:, order], atol=1e-9)
+
+
+@given(batches)
+def test_reinforce_pp_divides_by_the_spread_of_the_whole_step(rewards):
+    centered = np.array([[textbook(drgrpo, g, i) for i in range(len(g))] for g in rewards.tolist()])
+    scored = centered[~np.isnan(rewards)].tolist()
+    spread = statistics.stdev(map(float, scored)) if len(scored) > 1 else 0
+    np.testing.assert_allclose(reinforce_pp(rewards), centered / (spread + 1e-6), atol=1e-9)
 
 
 @given(arrays(float, st.tuples(st.just(2), st.integers(2, 9)), elements=st.floats(-9, 9)))

@@ -1,12 +1,19 @@
 """Watches a run for a person: writes samples.txt, and says when something looks wrong."""
 
+import itertools
+import shlex
 from collections.abc import Iterator
-from pathlib import Path
 
+import numpy as np
+from tokenizers import Tokenizer
+
+from tandem_rl.addons.view import findings, logs
 from tandem_rl.config import Config
 from tandem_rl.console import one_line, printable, say, warn
+from tandem_rl.engine.chat import ChatFiles
 from tandem_rl.episode import Episode, Group
-from tandem_rl.metrics import Line, deciding, passed
+from tandem_rl.metrics import Line
+from tandem_rl.run import Run
 
 SAMPLE_EVERY = 5  # steps
 
@@ -29,7 +36,7 @@ def without_effect(c: Config) -> Iterator[str]:
         yield "--lr_schedule can have no effect: --warmup_steps lasts for the whole run"
 
 
-def best_and_worst(step: int, groups: list[Group]) -> Iterator[str]:
+def best_and_worst(step: int, groups: list[Group], chat: ChatFiles) -> Iterator[str]:
     """Lines for samples.txt, from the group whose rewards differ most."""
 
     def reward(episode: Episode) -> float:
@@ -39,30 +46,59 @@ def best_and_worst(step: int, groups: list[Group]) -> Iterator[str]:
     shown = None
     for title, choose in (("best", max), ("worst", min)):
         episode = choose(group.episodes, key=reward)
+        where = f"=== step {step}, row {group.origin.get('row', group.row)}"
         opening = episode.replies[0] if episode.replies else 0
-        if (prompt := episode.messages[:opening]) != shown:
-            yield f"=== step {step}, row {group.row}: the prompt"
+        if (prompt := episode.messages[:opening]) != shown and not episode.branches:
+            yield f"{where}: the prompt"
             yield from _transcript(episode, range(opening))
             shown = prompt
-        yield f"=== step {step}, row {group.row}, {title}: reward {episode.reward} {episode.status}"
-        yield from _transcript(episode, range(opening, len(episode.messages)))
+        yield f"{where}, {title}: reward {episode.reward} {episode.status}"
+        if episode.branches:
+            yield from _branches(episode, Tokenizer.from_str(chat.tokenizer))
+        else:
+            yield from _transcript(episode, range(opening, len(episode.messages)))
+
+
+def _block(title: str, text: str) -> Iterator[str]:
+    yield printable(f"--- {title}")
+    yield from (f"    {line}" for line in printable(text).split("\n"))
 
 
 def _transcript(episode: Episode, indices: range) -> Iterator[str]:
     for index in indices:
         message = episode.messages[index]
         mark = " (sampled)" if index in episode.replies else ""
-        yield printable(f"--- {one_line(message.get('role')):.40}{mark}")
-        yield from (f"    {line}" for line in printable(str(message.get("content"))).split("\n"))
+        yield from _block(f"{one_line(message.get('role')):.40}{mark}", str(message.get("content")))
+    yield ""
+
+
+def _branches(episode: Episode, tokenizer: Tokenizer) -> Iterator[str]:
+    """From the tokens, since the messages in their order are not what the model saw."""
+
+    def text(indices: np.ndarray | list[int]) -> str:
+        return tokenizer.decode(episode.tokens[indices].tolist(), skip_special_tokens=False)
+
+    starts = [0, *(start for start, _ in episode.branches)]
+    for number, (start, path) in enumerate(zip(starts, episode.paths(), strict=True), 1):
+        if len(shared := path[path < start]):
+            trunk = np.searchsorted(starts, shared[-1], "right")
+            yield f"+++ branch {number} leaves branch {trunk} after {text(shared[-12:])!r}"
+        else:
+            yield f"+++ branch {number} begins from nothing"
+        for is_sampled, indices in itertools.groupby(path[len(shared) :], episode.mask.item):
+            yield from _block("sampled" if is_sampled else "context", text([*indices]))
     yield ""
 
 
 class Advice:
-    def __init__(self, config: Config, folder: Path) -> None:
-        self._config = config
-        self._samples = folder / "samples.txt"
-        self._tied_steps = 0
+    def __init__(self, run: Run, chat: ChatFiles) -> None:
+        self._config = config = run.config
+        self._folder = run.path
+        self._chat = chat
         self._is_evaluated = False
+        self._watch = findings.Watch(vars(config))
+        for line in logs.lines(run.path / "metrics.jsonl"):  # those before it was resumed
+            self._watch.see(line)
         for sentence in without_effect(config) if config.max_steps else ():
             warn(sentence)
 
@@ -70,6 +106,9 @@ class Advice:
         step = line["step"]
         last = self._config.max_steps
         episodes = [episode for group in groups for episode in group.episodes]
+        for finding in self._watch.see(line):
+            warn(f"{finding.title}. {finding.evidence} {finding.advice}")
+            _show(step, min(episodes, key=lambda episode: episode.reward or 0))
         if "eval/problems" in line:
             self._is_evaluated = True
             if step in (0, last):
@@ -78,42 +117,18 @@ class Advice:
         if step in (1, last) and not self._is_evaluated and groups[0].worker >= 0:
             _show(step - 1, episodes[0])
         if step % SAMPLE_EVERY == 0 or step in (1, last):
-            self._write(best_and_worst(step, groups))
-        self._tied_steps = self._tied_steps + 1 if line["tied_groups"] == 1 else 0
-        if self._tied_steps == 3:
-            self._explain_ties(step, episodes)
+            self._write(best_and_worst(step, groups, self._chat))
 
     def close(self) -> None:
-        pass
+        say(f"to see this run's curves and episodes: tandem-view {shlex.quote(str(self._folder))}")
 
     def _write(self, lines: Iterator[str]) -> None:
+        path = self._folder / "samples.txt"
         try:
-            with self._samples.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                 file.writelines(line + "\n" for line in lines)
         except OSError as error:
             warn(f"cannot write samples.txt ({error}); the run goes on")
-
-    def _explain_ties(self, step: int, episodes: list[Episode]) -> None:
-        name = deciding(self._config, episodes[0].rewards)
-        right = sum(passed(episode, name) for episode in episodes)
-        if not name:
-            verdict = "Read the replies, and name the reward that says what is right: --pass_reward"
-        elif right == len(episodes):
-            verdict = "They are all right: the task is solved, or needs harder problems"
-        elif right:
-            verdict = (
-                f"Some groups are all right and the rest all wrong ({right} of {len(episodes)} "
-                "episodes pass). If the replies are all alike, the model has collapsed: lower "
-                "--learning_rate"
-            )
-        elif all(episode.status == "truncated" for episode in episodes):
-            verdict = "They are all wrong, and every reply was cut off: raise --max_response_length"
-        else:
-            verdict = (
-                "They are all wrong: give partial credit or easier problems, or check the reward"
-            )
-        warn(f"for 3 steps every group's rewards have tied, which teaches nothing. {verdict}")
-        _show(step, min(episodes, key=lambda episode: episode.reward or 0))
 
 
 def _show(step: int, episode: Episode) -> None:

@@ -3,7 +3,8 @@
 import math
 from pathlib import Path
 
-from tandem_rl.addons import derived_models, math_tasks
+from tandem_rl import flags
+from tandem_rl.addons import derived_models, math_tasks, mixes
 from tandem_rl.config import HARMLESS_TASKS, Config
 from tandem_rl.console import UserError, say, warn
 from tandem_rl.engine.chat import Chat, Messages
@@ -35,11 +36,14 @@ class Preview:
         if is_new:
             chat.check_thinking()
             _check_lengths(c, source)
-        if held_out and c.task in HARMLESS_TASKS:  # another task's prompts only a worker can make
-            lengths = {row: len(_prompt(c, chat, held_out[row])) for row in held_out.usable}
-            longest = max(lengths, key=lengths.__getitem__)
-            if lengths[longest] > c.max_prompt_length:
-                raise too_long_error(c, lengths[longest], longest)
+        for its_config, each in mixes.apart(c, held_out) if held_out else ():
+            _check_held_out(its_config, chat, each)
+        for its_config, each in mixes.apart(c, problems):
+            self._introduce(its_config, source, each)
+        _check_as_trained(c, source)
+
+    def _introduce(self, c: Config, source: Pretrained, problems: Problems) -> None:
+        chat = self._chat
         rows = [problems.rows[row] for row in problems.usable[:100]]
         conversations = [
             with_system(Task().reset(row), c.system_prompt) for row in rows if row.get("prompt")
@@ -52,7 +56,6 @@ class Preview:
         if problems.used:
             _show_columns(problems)
             _check_prompts(conversations, chat)
-        _check_as_trained(c, source)
 
     def see(self, line: Line, groups: list[Group]) -> None:
         played = [episode for group in groups for episode in group.episodes if episode.sampled]
@@ -68,9 +71,17 @@ class Preview:
 
 
 def _prompt(c: Config, chat: Chat, row: Row) -> list[int]:
-    task = math_tasks.TASKS[c.task]()
+    task = math_tasks.TASKS[c.tasks[0]]()
     task._tandem = state = EpisodeState(c, chat)
     return chat.prompt(task.reset(row), state.tools, most=2**18)
+
+
+def _check_held_out(c: Config, chat: Chat, held_out: Problems) -> None:
+    if c.has_harmless_tasks:  # another task's prompts only a worker can make
+        lengths = {row: len(_prompt(c, chat, held_out[row])) for row in held_out.usable}
+        longest = max(lengths, key=lengths.__getitem__)
+        if lengths[longest] > c.max_prompt_length:
+            raise too_long_error(c, lengths[longest], longest)
 
 
 def shortened(text: str) -> str:
@@ -107,11 +118,11 @@ def _check_lengths(c: Config, source: Pretrained) -> None:
 def _check_as_trained(c: Config, source: Pretrained) -> None:
     before = derived_models.flags_of_run(Path(source.name))
     changed = [x for x in SHAPE_PROMPTS if before.get(x, getattr(c, x)) != getattr(c, x)]
-    if c.task in _JUST_ASK and before.get("task", c.task) not in _JUST_ASK:
+    if c.task in _JUST_ASK and {*flags.listed(before.get("task", c.task))}.isdisjoint(_JUST_ASK):
         changed.append("task")
     if changed:
-        flags = ", ".join(f"--{name} {before[name]!r}" for name in changed)
-        warn(f"this model was trained with {flags}, so its prompts differ here. Repeat those flags")
+        spelled = ", ".join(f"--{name} {before[name]!r}" for name in changed)
+        warn(f"this model was trained with {spelled}, so its prompts differ here. Repeat those")
 
 
 def context(config: Settings) -> float:

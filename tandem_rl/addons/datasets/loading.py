@@ -1,6 +1,7 @@
 """From a dataset's rows to problems. Every row is checked, and an error names its place."""
 
 import contextlib
+import re
 from typing import Any
 
 from tandem_rl.addons import grader, literals
@@ -9,13 +10,15 @@ from tandem_rl.config import HARMLESS_TASKS, Config, LearnsFrom
 from tandem_rl.console import UserError, one_line, warn
 from tandem_rl.problems import Problems, Row
 
+_NAMES_A_ROW = re.compile(r"(?i)(.*[_ ])?(id|idx|index|uu?id|source)|subject|category|level")
+
 
 def load(
     name: str, given: Any, c: Config, split: sources.Split, learns_from: LearnsFrom
 ) -> Problems | None:
     """`given` is the rows themselves, if they were passed in Python."""
     if name.startswith("builtin:"):
-        return builtin.load(name, c.task, split.is_held_out)
+        return builtin.load(name, c.tasks[0], split.is_held_out)
     chosen = {"prompt": c.prompt_column, "answer": c.answer_column}
     in_template = [path for path in columns.PLACEHOLDER.findall(c.prompt_template) if path]
     # Some sets of conversations also have a `prompt`, which is only their first message.
@@ -88,6 +91,12 @@ def load(
         raise
     except ValueError as error:
         raise UserError(f"{place}: {error}") from None
+    problems.source = sources.short_name(name)
+    problems.id_columns = [
+        column
+        for column, cell in rows[0].items()
+        if _NAMES_A_ROW.fullmatch(column) and isinstance(cell, str | int) and len(str(cell)) < 200
+    ]
     problems.used = used
     problems.columns = list(dict.fromkeys([*problems.columns, *used]))
     if c.task == "swe":
@@ -95,7 +104,7 @@ def load(
 
         swe.skip_unstated(problems, places)
     elif c.task in HARMLESS_TASKS and "task" in c.reward_names:
-        _check_answers(problems, places, c.task, needed=learns_from == "rewards")
+        _check_answers(problems, places, c.tasks[0], needed=learns_from == "rewards")
     return problems
 
 

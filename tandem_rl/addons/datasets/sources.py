@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tandem_rl.addons.datasets import tables
-from tandem_rl.config import Config
+from tandem_rl.config import OBJECT, Config
 from tandem_rl.console import UserError, say
 from tandem_rl.problems import Row
 
@@ -43,6 +43,13 @@ def read(
         else:
             found = _split_of(name, _loaded(each, c.dataset_config), c, split)
             yield from _numbered(each, found, labels)
+
+
+def short_name(name: str) -> str:
+    """A file's or folder's own, without its suffix. A hub name, or a glob, keeps its path."""
+    suffixes = "|".join(map(re.escape, (*tables.SUFFIXES, ".arrow")))
+    bare = re.sub(rf"(?i)({suffixes})(\.\w+)?$", "", name.removeprefix(OBJECT))
+    return Path(bare).name if Path(name).expanduser().exists() else bare
 
 
 def _numbered(name: object, rows: Any, labels: Labels) -> Iterator[tuple[str, Row]]:

@@ -114,7 +114,7 @@ def _forward(chunks: Chunks, zeros: State, *inputs: Array) -> tuple:
 
 
 def _backward(kept: tuple, dy: Array) -> tuple:
-    """From the last chunk to the first, each adding to the gradient of the state that it began with.
+    """From the last chunk to the first. Each adds to the gradient of the state it began with.
 
     JAX's own would copy all the states for each chunk, in quadratic time.
     """
@@ -135,6 +135,7 @@ def _backward(kept: tuple, dy: Array) -> tuple:
 
     zeros = jax.tree.map(jnp.zeros_like, (states, _take(states, 0), kernel))
     given = jnp.arange(count), chunks[:3]
+    by_chunk: tuple
     (*_, d_kernel), by_chunk = jax.lax.scan(step, zeros, given, reverse=True)
     places = jnp.where(jnp.arange(len(qkv)) < chunks.lengths.sum(), chunks.places, NOWHERE)
     by_token = _take([x.reshape(count * width, *x.shape[2:]) for x in by_chunk], places)
