@@ -71,7 +71,9 @@ def _bytes(path: Path) -> bytes:
 
 def _text(path: Path) -> str:
     data = _bytes(path)
-    detected = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=_READ + _REFUSED)
+    # Other scripts come in runs. Given only lone accents, a guess between them would be noise.
+    possible = _READ + (_REFUSED if re.search(rb"[\x80-\xff]{2}", data) else [])
+    detected = chardet.detect(data, max_bytes=MAX_FILE_BYTES, include_encodings=possible)
     encoding = codecs.lookup(detected["encoding"] or "utf-8").name
     if not encoding.startswith(("utf", "ascii", "cp1252")):
         raise UserError(f"{path} seems to be in the encoding {encoding}; save it as UTF-8")

@@ -87,7 +87,7 @@ class Watch:
                 advice = "They are all wrong, and were all cut off: raise --max_response_length."
             else:
                 advice = "They are all wrong: check the reward, or give partial credit."
-            evidence = f"For {WINDOW} steps no group has taught anything, at reward {reward:.3f}."
+            evidence = f"That teaches nothing, and has lasted {WINDOW} steps, at {reward:.3f}."
             yield Finding("Every group's rewards have tied", evidence, advice)
 
     def _growth(self) -> Iterator[Finding]:
