@@ -510,7 +510,8 @@ class Fleet:
         epoch = t.step * self.config.batch_size / len(self.problems)
         progress = {"global_step": t.step, "epoch": epoch, "max_steps": self.config.max_steps}
         message = {"ticket": t.number, "problem": t.problems[t.row], "episodes": t.episodes}
-        message["task"] = t.problems.locate(t.row)[0].task
+        source = t.problems.locate(t.row)[0]
+        message |= {"source": source.source, "task": source.task}
         return message | {"temperature": t.temperature, "seed": t.seed, "progress": progress}
 
     def _hear(self, peer: Peer, message: comms.Message) -> None:
@@ -574,7 +575,7 @@ class Fleet:
         limit = OUTAGE_SECS if source in self._proven else FIRST_OUTAGE_SECS
         if min(playing, default=now) > self._failing_since + limit:
             self._fatal = UserError(
-                f"every ticket keeps failing, and has for {limit} s. The last, of {source}:\n{error}"
+                f"every ticket keeps failing, for {limit} s now. The last, of {source}:\n{error}"
             )
 
     def _lose(self, peer: Peer) -> None:

@@ -28,6 +28,7 @@ class Problems:
         self.usable: Sequence[int] = range(len(rows))  # the numbers of those that are not skipped
         self.used: dict[str, list[str]] = {}  # the columns that the prompt and the answer are from
         self.columns = list(dict.fromkeys(column for row in rows for column in row))
+        self._shuffle = functools.lru_cache(maxsize=2)(_shuffle)
         digest = hashlib.sha256()  # stored runs know their dataset by this
         for start in range(0, len(rows), 4096):
             digest.update(json.dumps(rows[start : start + 4096], sort_keys=True).encode())
@@ -71,10 +72,9 @@ class Problems:
         epoch, place = divmod(ticket, len(self))
         if attempt:  # replacements walk on from a random place, so they try every row in the end
             place = np.random.RandomState([seed, ticket, 1]).randint(len(self)) + attempt
-        return self.usable[_shuffle(seed, epoch, len(self))[place % len(self)]]
+        return self.usable[self._shuffle(seed, epoch, len(self))[place % len(self)]]
 
 
-@functools.lru_cache(maxsize=2)
 def _shuffle(seed: int, epoch: int, size: int) -> np.ndarray:
     """NumPy promises that RandomState's stream never changes."""
     return np.random.RandomState([seed, epoch]).permutation(size)

@@ -155,7 +155,7 @@ class Run:
     def begin(self) -> None:
         logs = [self.path / name for name in LOGS]
         if not self.checkpoint and any(log.exists() and log.stat().st_size for log in logs):
-            for name in (*LOGS, "config.json", "samples.txt"):
+            for name in (*LOGS, "config.json", "samples.txt", "evaluations"):
                 files.set_aside(self.path / name)
         files.write_text(self.path / "config.json", files.as_json(self.record))
         for leftover in self.path.glob("checkpoints/.step-*"):

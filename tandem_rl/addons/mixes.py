@@ -42,7 +42,7 @@ class Mix(Problems):
         return sum(map(len, self.sources))
 
     def __getitem__(self, row: int) -> Row:
-        """A --reward scores every source, so it is told which, and may name any one's columns."""
+        """A --reward scores every source, so it may name any one's columns."""
         source, row = self.locate(row)
         shared = dict.fromkeys(self.columns) | {"source": source.source}
         return (shared if self._config.reward else {}) | source[row]

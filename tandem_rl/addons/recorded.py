@@ -34,7 +34,8 @@ def for_evaluating(typed: Settings) -> Settings:
     """A model is asked as it was in training. Code is only ever what is typed."""
     given = flags.with_recipe(typed)
     record = derived_models.flags_of_run(Path(given.get("model_id", "")).expanduser().absolute())
-    names = {*_SHAPE_EPISODES, *(["task"] if record.get("task") in HARMLESS_TASKS else [])}
+    is_harmless = {*flags.listed(record.get("task"))} <= {*HARMLESS_TASKS}
+    names = {*_SHAPE_EPISODES, *(["task"] if is_harmless else [])}
     names -= {"prompt_template"} if "prompt_column" in given else set()
     return _kept(record, names - given.keys(), typed, "as the model was trained with them")
 

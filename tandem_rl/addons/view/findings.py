@@ -35,8 +35,8 @@ class Watch:
         )
         self._first: list[Line] = []
         self._last = deque[Line](maxlen=WINDOW)
-        self._best: Line = {"reward": -math.inf}
-        self._has_learned = False
+        self._stalled: list[Line] = []  # the latest steps, if nearly all their groups have tied
+        self._before = deque[Line](maxlen=50)  # the steps before those
         self._peaks: dict[str, tuple[Line, list[Line]]] = {}  # with the steps around each
         self.found: dict[str, Finding] = {}
 
@@ -46,11 +46,13 @@ class Watch:
             seen = [*self._hacking(line)]
         else:
             cut = line.get("status/truncated", 0) / (line.get("episodes_sampled") or 1)
-            self._last.append(line := line | {"cut": cut})
+            groups = sum(x for name, x in line.items() if name.endswith("/groups"))
+            self._last.append(line := line | {"cut": cut, "groups": groups or 8})
             self._first += [line] if len(self._first) < WINDOW else []
-            self._has_learned |= (line.get("tied_groups") or 0) < 1
-            if _mean([line], "reward") > self._best["reward"]:
-                self._best = line
+            self._stalled.append(line)
+            if (line.get("tied_groups") or 0) < 0.9:
+                self._before += self._stalled
+                self._stalled = []
             is_ready = len(self._last) == WINDOW
             seen = [*self._stall(), *self._growth(), *self._drift()] if is_ready else []
         new = {x.title: x._replace(step=line["step"]) for x in seen if x.title not in self.found}
@@ -59,30 +61,39 @@ class Watch:
 
     def _stall(self) -> Iterator[Finding]:
         """Groups tie when the model has collapsed, cannot begin to learn, or has finished."""
-        tied, reward, entropy = (_mean(self._last, n) for n in ("tied_groups", "reward", "entropy"))
-        if not tied >= 0.9:
+        if len(self._stalled) < WINDOW:
             return
-        names = [name.removeprefix("reward/") for name in self._last[-1] if "reward/" in name]
-        right = _mean(self._last, f"reward/{deciding(self._config, names)}")
-        best = self._best
+        tied, reward, entropy = (_mean(self._last, n) for n in ("tied_groups", "reward", "entropy"))
+        rewards = {
+            n.removeprefix("reward/"): x for n, x in self._last[-1].items() if "reward/" in n
+        }
+        right = _mean(self._last, f"reward/{deciding(self._config, rewards)}")
+        is_solved = right >= 0.85
+
+        # With few groups a step, some steps tie by chance. So many in a row must be unlikely.
+        untied = sum(line["groups"] * (1 - (line.get("tied_groups") or 0)) for line in self._before)
+        untied /= sum(line["groups"] for line in self._before) + 2
+        count = len(self._stalled) * self._last[-1]["groups"]
+        is_no_chance = (1 - untied) ** count < 1e-5
+        earlier = max(_mean(self._before, "reward"), _mean([*self._before][-WINDOW:], "reward"))
+        has_fallen = is_no_chance and earlier - reward > abs(earlier) / 4
         start = _mean(self._first[:1], "entropy")
-        has_fallen = best["reward"] - reward > max(abs(best["reward"]), 1) / 4
-        has_changed = entropy < start / 5 or entropy > 2 * start + 0.5
-        if self._has_learned and (has_fallen or (has_changed and not right >= 0.85)):
+        has_changed = entropy < min(start / 5, 0.05) or entropy > 2 * start + 0.5
+        if untied and (has_fallen or (has_changed and not is_solved)):
             yield Finding(
                 "The model has collapsed",
-                f"{tied:.0%} of groups tie. Entropy has gone from {start:.2f} to {entropy:.2f}. "
-                f"The reward is {reward:.3f}, where step {best['step']} had {best['reward']:.3f}.",
+                f"{tied:.0%} of groups tie. Entropy has gone from {start:.2f} to {entropy:.2f}, "
+                f"and the reward from {earlier:.3f} to {reward:.3f}.",
                 "It will seldom recover. Start again, from the model or an earlier checkpoint, "
                 "with a lower --learning_rate.",
             )
-        elif tied == 1 and not (self._has_learned and right >= 0.85):
+        elif tied == 1 and (untied < 0.1 or (is_no_chance and not is_solved)):
             if math.isnan(right):
                 advice = "Read the replies, and name the reward that is a pass with --pass_reward."
             elif right >= 1:
                 advice = "They are all right: the task is solved, or needs harder problems."
             elif right > 0:
-                advice = "Each problem is always right or always wrong: raise --temperature."
+                advice = "If replies differ, make the reward finer. If not, raise --temperature."
             elif _mean(self._last, "cut") == 1:
                 advice = "They are all wrong, and were all cut off: raise --max_response_length."
             else:

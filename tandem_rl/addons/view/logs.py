@@ -68,7 +68,7 @@ class Report:
         log = log if log.exists() else folder / ".episodes.jsonl.draft"  # --evaluate is running
         if "dataset_sha256" not in self.flags and not log.exists():
             raise UserError(f"{folder} is not a run's folder; give an --output_dir")
-        self._config = Config(**{n: self.flags.get(n, ()) for n in ("reward", "pass_reward")})
+        self._config = Config(pass_reward=(self.flags or self.result).get("pass_reward", ""))
         self.tokenizer = _tokenizer(folder, self.flags or self.result)
         self.last_step = 0
         self._read_metrics()
@@ -77,21 +77,7 @@ class Report:
         self.shown: dict[str, Json] = {}  # the steps and evaluations that can be read
         self.episodes = self.left_out = 0
         budget = share * LOG_BYTES
-        wanted = steps or range(min(1, self.last_step), self.last_step + 1)
-        step_bytes = 1 + (log.stat().st_size if log.exists() else 0) / max(self.last_step, 1)
-        count = min(max(int(0.8 * budget / step_bytes), FEWEST_STEPS), len(wanted))
-        chosen = set(np.linspace(wanted[0], wanted[-1], count).round().astype(int).tolist())
-        if not steps:  # where something went wrong is worth a look
-            chosen |= {finding.step for finding in self.findings}
-        allowance = (
-            budget if step_bytes * len(chosen) < 0.9 * budget else 0.8 * budget / len(chosen)
-        )
-        for e, size in sized_lines(log):
-            self._count(e)
-            self.episodes += 1
-            title = f"step {e['step']}" if self.flags else "evaluation"
-            is_shown = e["step"] in chosen and self._show(title, e, size, allowance)
-            self.left_out += not is_shown
+        self._read_episodes(log, budget, steps)
 
         # A held-out row's first and last episode. An evaluation that was redone has two numbers.
         paths = sorted(folder.glob("evaluations/step-*.jsonl"), key=_numbers_in)
@@ -120,14 +106,34 @@ class Report:
             for name, points in series.items()
         }
 
+    def _read_episodes(self, log: Path, budget: float, wanted: range | None) -> None:
+        """All are counted. Those of evenly spaced steps are shown, or of an evaluation's rows."""
+        unit = "step" if self.flags else "ticket"
+        last = self.last_step if self.flags else self.result.get("problems", 1000)
+        units = wanted or range(min(1, last) if self.flags else 0, last + 1)
+        each = 1 + (log.stat().st_size if log.exists() else 0) / max(last, 1)  # bytes
+        count = min(max(int(0.8 * budget / each), FEWEST_STEPS), len(units))
+        chosen = set(np.linspace(units[0], units[-1], count).round().astype(int).tolist())
+        if not wanted:  # where something went wrong is worth a look
+            chosen |= {finding.step for finding in self.findings}
+        shows_all = not wanted and each * last < budget
+        fits = each * len(chosen) < 0.9 * budget or not self.flags
+        allowance = budget if fits or shows_all else 0.8 * budget / len(chosen)
+        for e, size in sized_lines(log):
+            self._count(e)
+            self.episodes += 1
+            title = f"step {e['step']}" if self.flags else "evaluation"
+            is_chosen = shows_all or e[unit] in chosen
+            self.left_out += not (is_chosen and self._show(title, e, size, allowance))
+
     def _passed(self, e: Json) -> bool:
         """Where no one reward says what is right, all must."""
         episode = Episode(reward=e.get("reward"), rewards=e.get("rewards", {}))
-        name = deciding(self._config, episode.rewards)
-        return all(
-            passed(episode, x)
-            for x in ([name] if name in episode.rewards else episode.rewards or [""])
-        )
+        scored = [name for name, reward in episode.rewards.items() if reward is not None]
+        names = [deciding(self._config, episode.rewards)]
+        if not self._config.pass_reward and "acc" not in scored:
+            names = scored or names
+        return all(passed(episode, name) for name in names)
 
     def _count(self, e: Json) -> None:
         key = e.get("source"), e["row"]

@@ -1,7 +1,7 @@
 // All text goes into the page as text nodes, and never as markup.
 const $ = (id) => document.getElementById(id);
 const runs = JSON.parse($("data").textContent);
-const short = (x) => (x == null ? "none" : String(Number(x.toPrecision(3))));
+const short = (x) => (x == null ? "none" : x && Math.abs(x) < 1e-3 ? x.toExponential(1) : String(Number(x.toPrecision(3))));
 const mean = (x) => (Array.isArray(x) ? x.reduce((a, b) => a + b, 0) / x.length : x);
 const nearest = (items, distance) => items.reduce((a, b) => (distance(b) < distance(a) ? b : a));
 
@@ -21,14 +21,14 @@ const PANELS = [ // a title, the metrics on it, and how many it takes to be wort
   ["Each held-out set", /^eval\/.+\/pass@1$/, 2], ["Entropy, nats a token", /^entropy$/],
   ["Length, tokens", /^response_length/], ["Tied groups", /^(tied_groups|masked_episodes)$/],
   ["Log-prob gap", /^logprob_gap$/], ["Gradient norm", /^grad_norm$/],
-  ["Where the time went, seconds", /^((trainer_wait|gradient|update|publish)_)?seconds$/],
 ];
 
-function chart(title, names) {
-  const lines = runs.flatMap((run, r) => names.filter((name) => run.series[name]).map((name) => {
+function chart(title, names, shown = runs) {
+  const lines = shown.flatMap((run) => names.filter((name) => run.series[name]).map((name) => {
     const n = names.indexOf(name);
-    const [colour, dash] = runs.length > 1 ? [r % 6, n % 3] : [n % 6, Math.floor(n / 6) % 3];
-    const label = [runs.length > 1 && run.name, (names.length > 1 || runs.length == 1) && name].filter(Boolean).join(" ");
+    const r = runs.indexOf(run);
+    const [colour, dash] = shown.length > 1 ? [r % 6, n % 3] : [n % 6, Math.floor(n / 6) % 3];
+    const label = [shown.length > 1 && run.name, (names.length > 1 || shown.length == 1) && name.replace("_seconds", "")].filter(Boolean).join(" ");
     const style = `--colour: var(--c${colour}); --dash: ${["solid", "dashed", "dotted"][dash]}`;
     return { r, label, style, dashes: ["", "6 4", "1 4"][dash], points: run.series[name], value: make("b", {}) };
   }));
@@ -211,7 +211,11 @@ function drawTree({ texts, logprobs, branches, versions, advantage }, shared, ro
 const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.series)))];
 for (const [title, pattern, least = 1] of PANELS) {
   const names = metrics.filter((name) => pattern.test(name));
-  if (names.length >= least) $("charts").append(chart(title, names));
+  if (runs.some((run) => names.filter((name) => run.series[name]).length >= least)) $("charts").append(chart(title, names));
+}
+for (const run of runs.filter((run) => run.series.seconds)) {
+  const names = ["seconds", "trainer_wait_seconds", "gradient_seconds", "update_seconds", "publish_seconds"];
+  $("charts").append(chart(runs.length > 1 ? `Time of ${run.name}` : "Where the time went", names, [run]));
 }
 for (const button of document.querySelectorAll(".finding button")) button.onclick = () => goTo(+button.dataset.run, +button.dataset.step);
 $("controls").oninput = ({ target }) => (target == $("run") ? listSteps() : listGroups());
