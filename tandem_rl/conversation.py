@@ -72,7 +72,7 @@ class Conversation:
             return False
         self._episode.messages += added
         self._state.response += tokens
-        self._first_words = self._chat.opened_thought
+        self._first_words = self._chat.thought_opened_by(self._chat.text(tokens[-32:]))
         return True
 
     def _replace(self, messages: Messages) -> bool:
@@ -84,7 +84,7 @@ class Conversation:
         ]
         if not (prompt := self._chat.prompt(shown, self._state.tools, self._max_length)):
             raise UserError("the model's context is empty, so it has nothing to go on from")
-        self._first_words = self._chat.first_words(messages)
+        self._first_words = self._chat.first_words(messages, prompt)
         if messages[-1]["role"] == "assistant":  # the reply goes on from it
             messages.pop()
         new = self._unsaid(messages) if self._after_replies else messages

@@ -25,7 +25,7 @@ class Audit:
     def __init__(self, fleet: Fleet, learner: Any) -> None:
         self._fleet = fleet
         self._learner = learner
-        self._passed: dict[int, int] = {}  # for each worker, the trainer's version when it last did
+        self._passed: dict[tuple, int] = {}  # the trainer's version when each worker last did
 
     def wait_for(self, future: Future[Group]) -> Group:
         while not self._is_sound(group := self._fleet.wait_for(future)):
@@ -41,11 +41,12 @@ class Audit:
         is_local = bool(peers) and all(peer.is_local for peer in peers)
         if not episode or not group.play_again or is_local:
             return True
-        if self._passed.get(group.worker) == newest:
+        key = group.worker, group.ticket < 0  # a greedy episode cannot vouch for sampled ones
+        if self._passed.get(key) == newest:
             return True
         gap = self._gap(episode, 0 if group.ticket < 0 else fleet.config.temperature)
         if not gap > WRONG_POLICY:  # if it is NaN, the trainer's own weights are at fault
-            self._passed[group.worker] = newest
+            self._passed[key] = newest
             return True
         reason = f"its log-probs are off by {gap:.1f} a token; check its code and its hardware"
         for peer in peers if group.version == newest else ():

@@ -124,13 +124,11 @@ class Chat:
     def has_thought(self, reply: str) -> bool:
         return self.markers is not None and reply.lstrip().startswith(self.markers.opening)
 
-    def first_words(self, messages: Messages) -> str:
-        """What a context that ends with these messages has already said of the reply."""
+    def first_words(self, messages: Messages, tokens: list[int]) -> str:
+        """What a context that ends with these messages and tokens has already said of the reply."""
         if messages[-1]["role"] == "assistant" and messages[-1]["content"]:
             return messages[-1]["content"]
-        if self.is_raw:
-            return self.thought_opened_by(messages[-1]["content"])
-        return self.opened_thought
+        return self.thought_opened_by(self.text(tokens[-32:]))
 
     def thought_opened_by(self, text: str) -> str:
         opening = (self.markers or KNOWN_MARKERS[0]).opening

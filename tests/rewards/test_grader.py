@@ -293,3 +293,33 @@ def test_options_that_the_question_lists_may_be_named_by_letter(tiny, gold, repl
 def test_grading_takes_work_that_is_linear_in_the_reply(piece):
     short, long = (lines_run(numeric_answer, [piece * n], [7]) for n in (1000, 10_000))
     assert long < 12 * short
+
+
+@pytest.mark.parametrize(
+    "reply, gold, score",
+    [
+        ("I don't think the answer is 9.", "9", 0),
+        ("It is false that the answer is 9.", "9", 0),
+        ("I doubt the answer is yes.", "yes", 0),
+        (r"I do not believe it is \boxed{9}.", "9", 0),
+        ("The answer is 7 or the answer is 9.", "9", 0),
+        (r"Either \boxed{7}, or else \boxed{9}.", "9", 0),
+        ("I don't think it is 7, so the answer is 9.", "9", 1),
+        (r"That is 1/2, or \boxed{0.5}.", "0.5", 1),
+        ("The answer is greater than 9.", "9", 0),
+        ("The answer is twice 9.", "9", 0),
+        ("The answer is anything but A.", "A", 0),
+        (r"\boxed{5 \text{ km/h}}", "5 km", 0),
+        (r"\boxed{5 m/s^2}", "5 m/s", 0),
+        (r"\boxed{5\text{ cm}^2}", "5 cm", 0),
+        (r"\boxed{5\text{ cm}^2}", "5 cm²", 1),
+        (r"\boxed{5 \text{ km/hr}}", "5 km/h", 1),
+        (r"\boxed{5 \text{ m/s}^2}", "5", 1),
+        ("Answer: St. Louis", "St. Louis", 1),
+        ("The answer is John F. Kennedy.", "John F. Kennedy", 1),
+        ("The answer is 42!", "42", 1),
+        (r"\boxed{5!}", "5", 0),
+    ],
+)
+def test_the_words_around_an_answer_count(reply, gold, score):
+    assert numeric_answer([reply], [gold]) == [score]

@@ -11,9 +11,13 @@ _END = re.compile(
 )
 _BOX = r"\\(?:boxed|fbox) ?\{"
 _BETWEEN_BOXES = re.compile(
-    r"(?=.*(?:[,;]|and|or))(?:[\s$,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|and|or|[a-z]\w{0,2} ?=)*",
+    r"(?=.*(?:[,;]|and|or))(?:[\s$,;]|\\[()\[\] ,]|\\q?quad|\\text\{|\}|[a-z]\w{0,2} ?="
+    r"|and|or(?: (?:else|maybe|perhaps|possibly|even))?)*",
     re.DOTALL,
 )
+# What leads up to a marker may deny it, or offer it as one answer among others.
+_DOUBTS = re.compile(r"(?i)(?:(?:\bnot|n['’]t) (?:think|believe|sure|true)|\bdoubt|\bfalse that)\b")
+_CLAUSE = re.compile(r"(?i)[,.;:\n]|\b(?:so|and|but|therefore|thus|hence|no doubt)\b")
 _PHRASE = re.compile(
     r"(?:####|答案[是为：:]|故选"
     r"|\b(?:answers?|(?:correct|right|best) (?:choice|option))"
@@ -52,8 +56,14 @@ def marked(reply: str, is_cut_off: bool = False, sign: str = "") -> str:
         is_unfinished = is_cut_off and not _END.search(rest)
         names_one = sentence and re.search(sign, sentence)
         if names_one and not is_unfinished and not _HEADING.match(reply, phrase.start()):
-            return sentence
+            lead = _clause_before(reply, phrase.start())
+            is_doubted = _DOUBTS.search(lead) or re.search(r"\bor (?:\w+ )?the $", lead)
+            return f"not {sentence}" if is_doubted else sentence
     return text
+
+
+def _clause_before(reply: str, at: int) -> str:
+    return _CLAUSE.split(reply[max(at - 100, 0) : at])[-1]
 
 
 def sentences(text: str) -> list[str]:
@@ -85,6 +95,7 @@ def boxes(reply: str) -> tuple[int, str]:
         if start > last_end + 40 or not (run and _BETWEEN_BOXES.fullmatch(reply[last_end:start])):
             run = []
         is_denied = re.search(r"(?:\bnot|n't|\\neq?)[\s$]*\Z", reply[max(start - 12, 0) : start])
+        is_denied = is_denied or _DOUBTS.search(_clause_before(reply, start))
         run.append(f"not {inside}" if is_denied else inside)
         last_end = end
     return last_end, ", ".join(dict.fromkeys(run))

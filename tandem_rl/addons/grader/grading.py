@@ -63,6 +63,10 @@ def _options(question: str) -> dict[str, str]:
 def _passes(reply: str, is_cut_off: bool, gold: str, options: dict[str, str]) -> bool:
     if _bare(reply) == _bare(gold):  # nothing but the answer, so nothing can be missing from it
         return True
+    if golds.kind_of(gold) == "word":  # the stop in "St. Louis" ends no sentence
+        reply = re.sub(f"(?i){re.escape(gold)}", lambda x: x[0].replace(". ", " "), reply)
+    if golds.kind_of(gold) == "number":  # and the one in "It is 42!" is no factorial
+        reply = re.sub(r"(?<=\d)!(?=\s|\Z)", ".", reply)
     sign = golds.SIGNS.get(golds.kind_of(gold), golds.SIGN_OF_MATH)
     answer = finding.find(reply, is_cut_off, "" if options else sign)
     if len(answer.text) > finding.LONGEST:

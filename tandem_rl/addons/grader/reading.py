@@ -11,7 +11,7 @@ from tandem_rl.addons.grader.finding import Answer
 
 _HEDGE = re.compile(
     r"[<>≤≥≠±?？或]|[!/]=|\\(?:[lg]eq?(?:slant)?|[lg]t|neq?|not|pm|mp|lor|vee)(?![a-z])"
-    r"|\b(?:or|either|maybe|perhaps|possibly|wait"
+    r"|\b(?:or|either|maybe|perhaps|possibly|wait|except\b|(?:any|every)thing but"
     r"|at (?:least|most)|(?:more|less|fewer) than \$?\d)",
     re.IGNORECASE,
 )
@@ -67,7 +67,7 @@ def result(text: str) -> str:
 
 class Number(NamedTuple):
     value: Fraction
-    unit: str = ""  # "%", or one of _UNITS
+    unit: str = ""  # "%", or made of _UNITS
 
 
 _NUMBER = re.compile(
@@ -90,7 +90,7 @@ _UNITS = {
         "km kilometer kilometre, in inch inches, ft foot feet, yd yard, mi mile, mg milligram, "
         "g gram, kg kilogram, lb pound, oz ounce, ml mL milliliter, l L liter litre, ms, "
         "s sec second, min minute, h hr hour, day, week, month, year, cent, dollar, "
-        "N newton, kN, J joule, kJ, W watt, kW, V volt, K kelvin, Pa, kPa, Hz, kHz"
+        "N newton, kN, J joule, kJ, W watt, mW, kW, MW, V volt, K kelvin, Pa, kPa, Hz, kHz"
     ).split(", ")
     for spelling in names.split()
 }
@@ -98,6 +98,7 @@ _UNITS = {
 _MEANINGFUL = re.compile(
     r"\b(?:log|ln|sin|cos|tan|sqrt|root|pi|exp|mod|minus|negative|half|halves|squared|cubed|dozens?"
     r"|[xyz]{2,3}|abc?)\b|[百千负倍]|分之"
+    r"|\b(?:than|over|under|above|below|twice|double|up to|nearly|almost) [€£]?\d"
 )
 _WORD = r"(?<![\w\\])[^\W\d_][^\W\d_]+(?:['’/-][^\W\d_]+)*|['’]s\b|\b[aAI] (?=[A-Za-z])"
 NUMBER_WORDS = "zero one two three four five six seven eight nine ten eleven twelve".split()
@@ -123,10 +124,12 @@ def lone_number(text: str, answer: Answer) -> Number | None:
     has_stop = answer.is_marked or re.search(r"[.!。][\W_]*\Z", answer.text)
     if not has_stop and re.search(r",| \w+ \w+ \w", after):
         return None
-    spelling = re.match(r" ?(%|[A-Za-z]+\b(?! (?:the|all|total)\b)|)", after)[1]  # type: ignore[index]
+    spelling = re.match(r" ?(%|[A-Za-z]++(?! (?:the|all|total)\b)|)", after)[1]  # type: ignore[index]
     unit = _UNITS.get(spelling) or _UNITS.get(spelling.removesuffix("s"), "")
     after = re.sub(r"^ ?(?:°[CF]?|st|nd|rd|th|[A-Z](?!\w))", "", after)
-    after = re.sub(rf"^ ?{spelling}[²³]?(?:/\w+)?", "", after) if unit else after
+    if unit and (whole := re.match(rf" ?{spelling}([²³]?)(?: ?/ ?([A-Za-z]+)([²³]?))?", after)):
+        unit += f"{whole[1]}/{_UNITS.get(whole[2], whole[2])}{whole[3]}" if whole[2] else whole[1]
+        after = after[whole.end() :]
     # All else must be words: a sign or a variable would make it a formula.
     rest = re.sub(rf"{_WORD}|[\u4e00-\u9fff]", "", f"{before} {after}")
     rest = re.sub(r"\(\s*\)|^\W*[A-Z]:|[\s€£¥%.,:。*'’²³]", "", rest)
@@ -149,7 +152,8 @@ def _spelled_plainly(text: str) -> str:
         r"(?<=\d) ?(?:\\times|\\cdot|[×x*]) ?10 ?\^ ?\{? ?([-+]?\d{1,3}) ?\}?", r"e\1", text
     )
     text = re.sub(r" ?\^ ?\{?\\circ\}? ?", "°", text)
-    text = re.sub(r"(?<=\d)( ?(?:[a-z]{2,}|m|s|[a-z]+/[a-z]+)) ?\^\{?[23]\}?", r"\1", text)  # cm^2
+    power = r"(?<=\d)( ?(?:[a-z]{2,}|m|s|[a-z]+/[a-z]+)) ?\^\{?([23])\}?"  # as in cm^2
+    text = re.sub(power, lambda found: found[1] + "²³"[found[2] == "3"], text)
     text = re.sub(r"^- ?\(([\d/. ]+)\)", r"-\1", text)
     text = re.sub(r"(?<=\d) (\d{1,9})/(\d{1,9})(?!\.?\d|/)", r" \\frac{\1}{\2}", text)  # 1 1/2
     return _FRACTION.sub(fraction, re.sub(r"(?<=\d)(?=\\[dt]?frac)", " ", text))

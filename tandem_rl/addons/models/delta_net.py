@@ -158,7 +158,8 @@ class DeltaNet(NamedTuple):
         """From all the queries, keys and values in a row, to [T, H, channels]."""
         keys = self.key_heads * self.key_dim
         parts = jnp.split(qkv, [keys, 2 * keys], axis=1)
-        return jnp.concatenate([x.reshape(len(qkv), self.key_heads, -1) for x in parts], axis=2)
+        joined = jnp.concatenate([x.reshape(len(qkv), self.key_heads, -1) for x in parts], axis=2)
+        return jax.lax.optimization_barrier(joined)  # XLA for GPUs fails to fuse it with `chunk`
 
     @property
     def _shapes(self) -> list[tuple[int, ...]]:
