@@ -114,7 +114,7 @@ def _kept_by_layer(model: Model, config: Config, layer: Shapes) -> float:
         outputs -= arch.width + (0 if "self_attn.q_norm.weight" in layer else qkv)
     numbers = outputs * (2 if config.lora_rank else 1)
     if recurrent := _outputs(layer, "in_proj_qkv"):
-        numbers += PADDING * recurrent + _outputs(layer, "in_proj_z")
+        numbers += recurrent + _outputs(layer, "in_proj_z")
     else:
         numbers += qkv + layer["self_attn.o_proj.weight"][1]
     return 4 * arch.width + _size(model) * numbers + (_chunk_states(model) if recurrent else 0)
@@ -128,6 +128,7 @@ def _in_layer(model: Model, tokens: int) -> float:
     each = 3 * (_size(model) * inner + 4 * arch.width)
     chosen = arch.own.chosen if arch.own else 0  # experts
     each += 4 * PADDING * chosen * arch.width * _size(model)
+    each += 16 * _outputs(arch.outer_shapes, "per_layer_model_projection")  # Gemma 4's embeddings
     copied = 2 * _size(model) * model.sizes.scores if chosen else 0  # the weights of some tiles
     return tokens * (each + 2 * _chunk_states(model)) + copied
 
@@ -194,9 +195,9 @@ def trainer_bytes(model: Model, config: Config, tokens: int, recompute: bool) ->
 
 
 def cached_state(model: Model) -> float:
-    """One slot's, in all recurrent layers. Two more are being made while one layer is decoded."""
+    """One slot's, in all recurrent layers. XLA's program for decoding has a second copy of them."""
     state = model.arch.recurrence.state_bytes(model) if model.arch.recurrence else 0
-    return state * (model.arch.windows.count(RECURRENT) + 2)
+    return state * 2 * model.arch.windows.count(RECURRENT)
 
 
 def worker_bytes(model: Model, config: Config, cached: int, slots: int) -> float:
