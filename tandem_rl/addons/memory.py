@@ -227,7 +227,10 @@ def _least_for_worker(model: Model, config: Config) -> float:
 
 def for_worker(model: Model, config: Config, budget: float = 0) -> tuple[Model, int]:
     """The model with passes that fit, and how many tokens the cache may hold."""
-    budget = budget or sharing.memory(config, model.mesh)
+    if not budget:  # then it is this process's own plan
+        budget = sharing.memory(config, model.mesh)
+        if model.on_cpu and config.memory_gb:
+            sharing.keep_within(budget)
     if _least_for_worker(model, config) > budget:
         raise _refusal("a worker", _least_for_worker(model, config), budget)
     spare = (budget - worker_bytes(model, config, 0, 0)) / SLACK
@@ -249,7 +252,10 @@ def planner(config: Config, workers: int) -> Callable[[Architecture], Plan]:
     def plan(arch: Architecture) -> Plan:
         model = Model.of(arch, mesh, "tokens", config)
         worker = Model.of(arch, Mesh(mesh.local_devices[:1], (AXIS,)), "heads", config)
-        return divide(model, worker, config, budget, guests if model.on_cpu else min(guests, 1))
+        found = divide(model, worker, config, budget, guests if model.on_cpu else min(guests, 1))
+        if model.on_cpu and config.memory_gb:
+            sharing.keep_within(budget - guests * found.worker)
+        return found
 
     return plan
 

@@ -1,13 +1,17 @@
 """What a device offers, and how a trainer shares one with its local workers."""
 
 import contextlib
+import ctypes
+import functools
 import importlib
 import os
 import socket
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import jax
 import psutil
 from jax.sharding import Mesh
 
@@ -56,6 +60,32 @@ class WorkerThread:
             self._ending = USER_ERROR if isinstance(error, UserError) else 1, described(error)
         with sock, contextlib.suppress(OSError):  # in case it never connected
             sock.shutdown(socket.SHUT_RDWR)
+
+
+@functools.cache
+def keep_within(offer: float) -> None:
+    """On a CPU, each new shape of episode leaves a compiled program and freed heap in the process.
+
+    Both are given back when it nears its offer. A program that is needed again is read from disk.
+    """
+
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: None)  # only glibc has it
+
+    def used() -> int:
+        return psutil.Process().memory_info().rss
+
+    def watch() -> None:
+        limit = 0.85 * offer
+        while True:
+            time.sleep(0.5)
+            if used() > limit:
+                trim(0)
+            if used() > limit:
+                jax.clear_caches()
+                trim(0)
+                limit = max(0.85 * offer, used() + 0.1 * offer)  # so that it never thrashes
+
+    comms.spawn(watch)
 
 
 def shares_with_trainer(config: Config, index: int) -> bool:
