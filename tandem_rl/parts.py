@@ -267,14 +267,17 @@ class Observer(Protocol):
 
 
 def preview(
-    c: Config, source: Pretrained, rows: Problems, held_out: Problems | None, is_new: bool = True
+    c: Config, source: Pretrained, rows: Problems, held_out: Problems | None, typed: dict | None
 ) -> list[Observer]:
-    """Says at once what the model will be asked, and refuses flags that it cannot honour."""
+    """Says at once what the model will be asked, and refuses flags that it cannot honour.
+
+    `typed` is None for a run that resumes.
+    """
     if not _has("preview"):
         return []
     from tandem_rl.addons import preview
 
-    return [preview.Preview(c, source, rows, held_out, is_new)]
+    return [preview.Preview(c, source, rows, held_out, typed)]
 
 
 def curriculum(c: Config, rows: Problems | None, state: dict[str, Any]) -> "Curriculum | None":

@@ -28,14 +28,15 @@ class Preview:
         source: Pretrained,
         problems: Problems,
         held_out: Problems | None,
-        is_new: bool,
+        typed: dict | None,
     ) -> None:
-        """A run that is not new cannot change its lengths or its thinking, so it may keep them."""
+        """A run that resumes cannot change its lengths or its thinking, so it may keep them."""
         self._chat = chat = Chat(source.chat(c.chat_template), c.enable_thinking)
         self._has_shown = False
-        if is_new:
-            chat.check_thinking()
+        if typed is not None:
             _check_lengths(c, source)
+        if typed and typed.get("enable_thinking"):  # a recipe's holds only for models that think
+            chat.check_thinking()
         for its_config, each in mixes.apart(c, held_out) if held_out else ():
             _check_held_out(its_config, chat, each)
         for its_config, each in mixes.apart(c, problems):
