@@ -128,7 +128,7 @@ def _in_layer(model: Model, tokens: int) -> float:
     each = 3 * (_size(model) * inner + 4 * arch.width)
     chosen = arch.own.chosen if arch.own else 0  # experts
     each += 4 * PADDING * chosen * arch.width * _size(model)
-    each += 16 * _outputs(arch.outer_shapes, "per_layer_model_projection")  # Gemma 4's embeddings
+    each += 20 * _outputs(arch.outer_shapes, "per_layer_model_projection")  # Gemma 4's embeddings
     copied = 2 * _size(model) * model.sizes.scores if chosen else 0  # the weights of some tiles
     return tokens * (each + 2 * _chunk_states(model)) + copied
 
