@@ -44,8 +44,9 @@ class Mix(Problems):
     def __getitem__(self, row: int) -> Row:
         """A --reward scores every source, so it may name any one's columns."""
         source, row = self.locate(row)
-        shared = dict.fromkeys(self.columns) | {"source": source.source}
-        return (shared if self._config.reward else {}) | source[row]
+        if not self._config.reward:
+            return source[row]
+        return dict.fromkeys(self.columns) | {"source": source.source} | source[row]
 
     def locate(self, row: int) -> tuple[Problems, int]:
         index = bisect.bisect_right(self.starts, row) - 1

@@ -15,11 +15,10 @@ from tokenizers.decoders import DecodeStream
 
 from tandem_rl.addons.derived_models import flags_of_run
 from tandem_rl.addons.view.findings import Watch
-from tandem_rl.config import Config
 from tandem_rl.console import UserError
 from tandem_rl.engine.tensor_files import read_json
 from tandem_rl.episode import Episode
-from tandem_rl.metrics import deciding, passed
+from tandem_rl.metrics import passed
 
 Json = dict[str, Any]
 LOG_BYTES = 12e6  # of episodes, for all the runs on a page. There they take less.
@@ -68,7 +67,7 @@ class Report:
         log = log if log.exists() else folder / ".episodes.jsonl.draft"  # --evaluate is running
         if "dataset_sha256" not in self.flags and not log.exists():
             raise UserError(f"{folder} is not a run's folder; give an --output_dir")
-        self._config = Config(pass_reward=(self.flags or self.result).get("pass_reward", ""))
+        self._pass_reward = (self.flags or self.result).get("pass_reward")
         self.tokenizer = _tokenizer(folder, self.flags or self.result)
         self.last_step = 0
         self._read_metrics()
@@ -130,10 +129,9 @@ class Report:
         """Where no one reward says what is right, all must."""
         episode = Episode(reward=e.get("reward"), rewards=e.get("rewards", {}))
         scored = [name for name, reward in episode.rewards.items() if reward is not None]
-        names = [deciding(self._config, episode.rewards)]
-        if not self._config.pass_reward and "acc" not in scored:
-            names = scored or names
-        return all(passed(episode, name) for name in names)
+        if decider := self._pass_reward or ("acc" if "acc" in scored else ""):
+            return passed(episode, decider)
+        return all(passed(episode, name) for name in scored or ["task"])
 
     def _count(self, e: Json) -> None:
         key = e.get("source"), e["row"]
