@@ -154,7 +154,7 @@ class Caller:
         return future
 
     def serve(self) -> None:
-        for call, future in iter(self._calls.get, None):
+        for call, future in iter(self._next, None):
             try:
                 future.set_result(call())
             except BaseException as error:
@@ -162,6 +162,12 @@ class Caller:
                 is_main = threading.current_thread() is threading.main_thread()
                 if is_main and isinstance(error, KeyboardInterrupt):
                     raise
+
+    def _next(self) -> Any:
+        """It wakes often, since a signal's handler waits for the main thread to run."""
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._calls.get(timeout=0.5)
 
     def close(self) -> None:
         self._calls.put(None)
