@@ -306,7 +306,7 @@ class Sampler:
         final = max((s.request.stop if s.request else s.cached + 1 for s in resident), default=1)
         final = self._rounded(final, 4)
         tiny = TINY_CACHE_BYTES // self.model.cached_token_bytes
-        at_once = self.model.cudnn or final <= 2 * length or slots * final <= tiny
+        at_once = self.model.cudnn or final < length or slots * final <= tiny
         return slots, final if at_once and slots * final <= self.capacity else length
 
     def _must_reshape(self, resident: list[Sequence]) -> bool:
