@@ -1,4 +1,4 @@
-"""The two workloads' rewards. Tandem and TRL both call these very functions."""
+"""The workloads' rewards. Tandem and TRL both call these very functions."""
 
 import re
 import zlib
@@ -11,6 +11,11 @@ def last_number(completions: list[str], answer: list[str], **columns: Any) -> li
         float(bool(numbers) and float(numbers[-1]) == float(gold))
         for numbers, gold in zip(found, answer, strict=True)
     ]
+
+
+def exact(completions: list[str], answer: list[str], **columns: Any) -> list[float]:
+    """The rule of Tandem's exact task, for TRL."""
+    return [float(text.strip() == gold) for text, gold in zip(completions, answer, strict=True)]
 
 
 def checksum(completions: list[str], **columns: Any) -> list[float]:

@@ -32,12 +32,13 @@ def prepare(kind: str = "auto") -> None:
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ and os.path.isabs(cache):
         jax.config.update("jax_compilation_cache_dir", f"{cache}/tandem/jax")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if platform.libc_ver()[0] == "glibc":
-        _keep_memory()
+    keep_memory()
 
 
-def _keep_memory() -> None:
+def keep_memory() -> None:
     """glibc hands big blocks back to the kernel, and each step would fault them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(-1, -1)  # M_TRIM_THRESHOLD: never shrink the heap
     mallopt(-4, 0)  # M_MMAP_MAX: take large blocks from the heap too

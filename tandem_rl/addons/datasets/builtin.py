@@ -46,6 +46,21 @@ def products() -> tuple[Rows, Rows]:
     return train, test
 
 
+def sort() -> tuple[Rows, Rows]:
+    """Four digits, after one worked example. No order of a held-out four is trained on."""
+    rng = np.random.RandomState(0)
+    fours = [four for four in itertools.combinations(range(10), 4) if four != (2, 4, 7, 9)]
+    rng.shuffle(fours)
+
+    def row(digits: list[int]) -> dict[str, Any]:
+        prompt = f">>> sorted([7, 2, 9, 4])\n[2, 4, 7, 9]\n>>> sorted({digits})\n["
+        return {"prompt": prompt, "answer": str(sorted(digits)).strip("[]")}
+
+    orders = [rng.permutation(list(itertools.permutations(four))).tolist() for four in fours]
+    train = [row(digits) for each in orders[HELD_OUT // 4 :] for digits in each]
+    return train, [row(digits) for each in orders[: HELD_OUT // 4] for digits in each[:4]]
+
+
 def repairs() -> tuple[Rows, Rows]:
     """A few small broken repositories for the swe task. There are too few to hold any out."""
     from tandem_rl.addons import swe
@@ -53,7 +68,7 @@ def repairs() -> tuple[Rows, Rows]:
     return swe.builtin_rows(), []
 
 
-SETS = {"sums": sums, "products": products, "repairs": repairs}
+SETS = {"sums": sums, "products": products, "sort": sort, "repairs": repairs}
 
 
 def load(name: str, task: str, is_held_out: bool) -> Problems | None:
