@@ -26,26 +26,30 @@ def read(path: str, is_chat: bool) -> list[dict[str, Any]]:
     return rows
 
 
-def share_prefixes(decoder: Any) -> None:
-    """Makes it compute equal rows once, and once what they all begin with. Results are the same.
+def share_prefixes(model: Any) -> None:
+    """For replies of one token: the model gives the same log-probs, with far less work.
 
-    This is not TRL as shipped, so no time is reported from it. Replies must be a single token.
+    It computes equal rows once, and once what they all begin with, and scores only the reply.
+    This is not TRL as shipped, so no time is reported from it.
     """
-    plain = decoder.forward
+    plain = model.model.forward
 
-    def forward(input_ids: Any, **rest: Any) -> BaseModelOutputWithPast:
+    def last_two_states(input_ids: Any, **rest: Any) -> BaseModelOutputWithPast:
         mask = rest.get("attention_mask")
         assert mask is None or mask.all(), "rows with padding cannot share a prefix"
         rows, original_order = input_ids.unique(dim=0, return_inverse=True)
-        shared = int((rows == rows[0]).all(dim=0)[:-1].cumprod(dim=0).sum())
-        start = plain(input_ids=rows[:1, :shared], use_cache=True)
-        start.past_key_values.batch_repeat_interleave(len(rows))
-        end = plain(input_ids=rows[:, shared:], past_key_values=start.past_key_values)
-        parts = [start.last_hidden_state.expand(len(rows), -1, -1), end.last_hidden_state]
-        hidden = torch.cat(parts, dim=1)[original_order]
-        return BaseModelOutputWithPast(hidden, rest.get("past_key_values"))
+        shared = int((rows == rows[0]).all(dim=0)[:-2].cumprod(dim=0).sum())
+        cache = plain(input_ids=rows[:1, :shared], use_cache=True).past_key_values
+        cache.batch_repeat_interleave(len(rows))
+        hidden = plain(input_ids=rows[:, shared:], past_key_values=cache).last_hidden_state
+        return BaseModelOutputWithPast(hidden[:, -2:][original_order], rest.get("past_key_values"))
 
-    decoder.forward = forward
+    def last_two_labels(_: Any, args: tuple, keywords: dict[str, Any]) -> None:
+        if "labels" in keywords:
+            keywords["labels"] = keywords["labels"][:, -2:]
+
+    model.model.forward = last_two_states
+    model.register_forward_pre_hook(last_two_labels, with_kwargs=True)
 
 
 class Recorder(TrainerCallback):
@@ -121,7 +125,7 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.model_id, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(args.model_id, dtype=torch.float32)
     if args.share_prefixes:
-        share_prefixes(model.model)
+        share_prefixes(model)
     recorder = Recorder(args, model, tokenizer)
     config = GRPOConfig(
         output_dir=args.output_dir,
