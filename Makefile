@@ -2,14 +2,15 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The demo's folder, unless FLAGS names another.
+# The demo's recipe and its folder, unless FLAGS names another folder.
+RECIPE ?= compare
 GIVEN := $(filter --output_dir=%,$(subst --output_dir ,--output_dir=,$(FLAGS)))
-RUN := $(or $(GIVEN:--output_dir=%=%),runs/compare)
+RUN := $(or $(GIVEN:--output_dir=%=%),runs/$(RECIPE))
 
 .PHONY: demo test lint test-slow test-peers test-compile
 
 demo: $(VENV)/with-plots
-	$(BIN)/python trainer_worker.py --recipe compare $(FLAGS)
+	$(BIN)/python trainer_worker.py --recipe $(RECIPE) $(FLAGS)
 	$(BIN)/tandem-view $(RUN)
 
 test: $(VENV)/with-dev

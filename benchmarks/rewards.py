@@ -23,6 +23,11 @@ def checksum(completions: list[str], **columns: Any) -> list[float]:
     return [zlib.crc32(text.encode()) / 2**32 for text in completions]
 
 
+def token_checksum(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+    """The same, for a random model, most of whose tokens have no text."""
+    return checksum([str(ids) for ids in completion_ids])
+
+
 def digits(completions: list[str], **columns: Any) -> list[float]:
     """Easy enough for a tiny random model to learn in seconds."""
     return [sum(character.isdigit() for character in text) / 6 for text in completions]

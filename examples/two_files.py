@@ -5,6 +5,9 @@
 The policy is a softmax over ten arms. This process is the trainer, and it starts a worker, which
 pulls the arms. They share a private socket. Between hosts, the trainer would make a `comms.Server`,
 and the worker would be given its HOST:PORT.
+
+This is one_page.py's loop, cut in two. The trainer sends the weights, and then a ticket for each
+group that it wants. The worker plays each ticket, and sends the group back.
 """
 
 import asyncio
@@ -22,7 +25,9 @@ import advantages
 import comms
 
 PAYOUTS = np.array([0.1, 0.2, 0.05, 0.3, 0.1, 0.15, 0.95, 0.2, 0.1, 0.25])  # only the worker looks
-STEPS, GROUPS, PULLS = 40, 4, 16
+STEPS = 40
+GROUPS = 4  # in each step
+PULLS = 16  # in each group. An episode is one pull.
 LEARNING_RATE = 1.0
 
 

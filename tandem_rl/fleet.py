@@ -7,7 +7,8 @@ are no locks, and what is known about a ticket is in its local variables.
                       tickets only so many steps ahead, and nothing is dropped for being slow.
   Each problem once   A ticket carries its row and its seed, so any worker can play it, or play
                       it again. It has one future, which the trainer reads in order.
-  Exact resume        Nothing here is saved. The step says which tickets come next.
+  Exact resume        Nothing here is saved. The step says which tickets come next, and a
+                      ticket's number gives its row and its seed.
   Faults              A failure costs one ticket, and is not remembered: see `first_that_works`.
 """
 
@@ -47,7 +48,10 @@ MANY_ROWS = 20  # so many bad or over-long ones cannot be chance
 
 @dataclass(eq=False)
 class Ticket:
-    """One attempt of a numbered ticket. Those of evaluations have negative numbers."""
+    """An order for one group. If a ticket draws another row, that is its next attempt.
+
+    Training's tickets count up from 0 through the run, and those of evaluations are negative.
+    """
 
     number: int
     attempt: int
@@ -78,7 +82,7 @@ class Ticket:
         return self.group(worker, self.oldest_version, episodes)
 
 
-Draw = Callable[[int], Ticket]  # given the attempt
+Draw = Callable[[int], Ticket]  # gives one ticket's first attempt, its second, and so on
 
 
 class Hello(msgspec.Struct):
@@ -108,22 +112,23 @@ class Peer:
     index: int
     seat: int  # numbers the workers of one host, so that each has its own device
     is_local: bool
-    held: dict[int, Ticket] = field(default_factory=dict)
+    held: dict[int, Ticket] = field(default_factory=dict)  # that it has yet to answer
     unsent: list[Ticket] = field(default_factory=list)
     load: int = 0  # in episodes
     delivered: int = 0
-    rest: float = 0.0  # after its next failure
+    rest: float = 0.0  # seconds for which it gets no ticket after its next failure
     rests_until: float = 0.0
-    slow_until: float = 0.0
+    slow_until: float = 0.0  # until then, other workers are given tickets first
     idle_since: float = field(default_factory=time.monotonic)
     idle_seconds: float = 0.0
 
     def can_take(self, ticket: Ticket) -> bool:
-        """A result names only its ticket, so a worker may not hold two attempts of one."""
+        # A ticket that may be killing workers is played alone, so that it harms no other.
         first = next(iter(self.held.values()), None)
         if first and max(len(first.lost_on), len(ticket.lost_on)) >= LOSSES_ALONE:
             return False
         is_ready = self.link.version is not None and time.monotonic() >= self.rests_until
+        # A result names only its ticket, so a worker may not hold two attempts of one.
         return is_ready and self.load < self.hello.room and ticket.number not in self.held
 
     def take(self, ticket: Ticket) -> None:
@@ -194,7 +199,7 @@ class Fleet:
         if number == before.number:
             return
         self.version = comms.Version(number, weights, before)
-        self.start([])  # which wakes the workers' coroutines
+        self.start([])  # it starts nothing, but wakes each worker's `_feed`
 
     def take_sent(self) -> dict[str, float]:
         """The weights that workers have been sent since the last call."""
@@ -205,6 +210,7 @@ class Fleet:
     def train(
         self, numbers: range, choose: Callable[[int, int], int]
     ) -> list[futures.Future[Group]]:
+        """Issues the tickets with these numbers. `choose(number, attempt)` gives each its row."""
         c = self.config
         problems = self.problems
 
@@ -227,7 +233,7 @@ class Fleet:
     def evaluate(
         self, problems: Problems, samples: int = 1, temperature: float = 0
     ) -> list[futures.Future[Group]]:
-        """Publish nothing until they are all back."""
+        """Issues a ticket for each problem. Publish nothing until they are all back."""
         assert self.version
         c = self.config
         step = self.version.number
@@ -336,13 +342,13 @@ class Fleet:
         raise UserError(f"no prompt fits: all that were tried {too_long}")
 
     async def group_to_evaluate(self, draw: Draw) -> Group:
-        """A bad row is a miss."""
+        """A row that keeps failing is not replaced. It counts as a miss."""
         group, bad = await self.first_that_works(draw, 0)
         group.play_again = functools.partial(self.group_to_evaluate, draw)
         return bad[0] if bad else group
 
     async def first_that_works(self, draw: Draw, first: int) -> tuple[Group, list[Group]]:
-        """Returns the first attempt that does, and the failures of the bad rows before it.
+        """Returns the first attempt that works, and the failures of the bad rows before it.
 
         A failure may be the row's, the worker's or a service's. So other rows are tried until one
         works, and then the worker that played it gives the earlier ones a second try. That way an
@@ -374,11 +380,12 @@ class Fleet:
             self._tell()
             if group := await ticket.result:
                 return group
-            if len(ticket.lost_on) > losses >= LOSSES_ALONE:
+            was_alone = losses >= LOSSES_ALONE
+            if was_alone and len(ticket.lost_on) > losses:
                 return ticket.failed("the workers that play it die, or stop answering")
 
     def _give_up(self, ticket: Ticket, error: str) -> None:
-        """On a bad row, and on the run if most rows are."""
+        """Gives up on a bad row, and on the whole run if most rows are bad."""
         source, row = ticket.problems.locate(ticket.row)
         name = source.name
         fate = "counted as a miss" if ticket.number < 0 and not ticket.attempt else "replaced"
@@ -387,7 +394,7 @@ class Fleet:
         self._failing_since = None
         self._fates.append(((ticket.problems, ticket.row), False))
         good = len({row for row, worked in self._fates if worked})
-        bad = len(dict(self._fates)) - good
+        bad = len({row for row, _ in self._fates}) - good
         if bad > good and bad >= min(MANY_ROWS, len(ticket.problems) // 2 + 1):
             hint = LONE_HINT if ticket.episodes == 1 else ""
             raise UserError(f"most rows of {name} keep failing. Row {row}:\n{error}{hint}")
@@ -416,7 +423,7 @@ class Fleet:
             await self._hear_news()
 
     def _taker(self, ticket: Ticket) -> Peer | None:
-        """The least busy, though one that has lately been slow comes last."""
+        """The least busy worker that can take it. One that has lately been slow comes last."""
         now = time.monotonic()
         preferred = [p for p in self.peers if p.index == ticket.preferred and now > p.slow_until]
         able = [peer for peer in preferred or self.peers if peer.can_take(ticket)]

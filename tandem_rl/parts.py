@@ -326,9 +326,9 @@ def observers(run: "Run", state: dict[str, Any], chat: ChatFiles) -> list[Observ
 
 def predictions(c: Config, source: Pretrained, rows: Problems, group: Group) -> list[dict]:
     """For predictions.jsonl, if the episodes changed a repository."""
-    if c.tasks[rows.locate(group.row)[0].task] != "swe" and all(
-        episode.patch is None for episode in group.episodes
-    ):
+    source_rows, _ = rows.locate(group.row)
+    has_patch = any(episode.patch is not None for episode in group.episodes)
+    if c.tasks[source_rows.task] != "swe" and not has_patch:
         return []
     from tandem_rl.addons import swe
 

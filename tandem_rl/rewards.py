@@ -192,7 +192,12 @@ class Rewards:
 
     def lend_this_thread(self) -> None:
         """The main thread makes calls until `close`, which interrupts one that hangs."""
-        signal.signal(signal.SIGURG, lambda *_: self._lent.is_idle or sys.exit())
+
+        def interrupt(number: int, frame: object) -> None:
+            if not self._lent.is_idle:
+                sys.exit()
+
+        signal.signal(signal.SIGURG, interrupt)
         self._callers.insert(0, self._lent)
         try:
             self._lent.serve()

@@ -2,6 +2,9 @@
 
 A checkpoint appears by a single rename, with checksums of all that is in it. Resuming cuts the
 logs back to its step, so each step ends up in them exactly once.
+
+A checkpoint has the float32 weights, the optimizer's state, the step and `Trainer.state`. No random
+generator or place in the dataset is saved, since the seed and a ticket's number decide both.
 """
 
 import base64
@@ -71,7 +74,7 @@ class Run:
         self.record["trains_on_held_out"] = self._pinned.get("trains_on_held_out", False)
         self.step = self.saved["step"]
         self.updates = self.saved["updates"]
-        # A score is compared only with those on the same held-out problems, by the same rewards.
+        # An exam is the held-out problems and their rewards. Only its own scores are compared.
         self.exam = held_out and f"{held_out.fingerprint} {self.config.pass_reward} {code}"
         self._scores = _scores_in(self.saved)  # of this step, for each exam
         is_same_exam = self.saved.get("exam") == self.exam
@@ -96,7 +99,9 @@ class Run:
 
     def _check_flags(self, code: list[str]) -> None:
         """What a flag names is known by its content, since it may move: see `pin`."""
-        by_content = {"chat_template", "model_id" if "model_crc32" in self.before else ""}
+        by_content = {"chat_template"}
+        if "model_crc32" in self.before:
+            by_content.add("model_id")
         for name in flags.in_scope(FIXED) if self.checkpoint else ():
             was, now = (flags.listed(record[name]) for record in (self.before, self.record))
             if name in ("task", "reward"):

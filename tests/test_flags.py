@@ -44,8 +44,8 @@ def test_flags_override_the_recipe_in_either_spelling():
         ("--recipe dmeo", "dapo, deepswe, demo"),
         ("--recipe typo.toml", "is it --batch_size"),
         ("--learning_rat3 1e-5", "is it --learning_rate"),
-        ("--max_completion_length 9", "--max_completion_length.*docs/algorithms.md"),
-        ("actor_rollout_ref.rollout.n=2", "actor_rollout_ref.rollout.n.*docs/algorithms.md"),
+        ("--max_completion_length 9", "--max_completion_length.*docs/trl.md"),
+        ("actor_rollout_ref.rollout.n=2", "actor_rollout_ref.rollout.n.*docs/trl.md"),
         ("--batch_size 1000000000", "--batch_size cannot be"),
         ("--reward_timeout_secs 1e10", "--reward_timeout_secs cannot be"),
         ("--coordinator host", "HOST:PORT"),
@@ -68,7 +68,7 @@ def test_impossible_flags_are_refused_before_any_model_loads(
 def test_all_unknown_names_are_reported_at_once_with_no_false_hint(form, tmp_path):
     names = ["report_to", "peft_config", "num_iterations"]
     (recipe := tmp_path / "trl.toml").write_text("".join(f"{name} = 1\n" for name in names))
-    with pytest.raises(UserError, match=".*".join([*names, "docs/algorithms.md"])) as caught:
+    with pytest.raises(UserError, match=".*".join([*names, "docs/trl.md"])) as caught:
         if form == "flags":
             flags.parse([word for name in names for word in (f"--{name}", "1")], "")
         else:

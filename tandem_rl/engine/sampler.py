@@ -38,8 +38,12 @@ from tandem_rl.engine.prefix_tree import MicroBatcher, pad
 from tandem_rl.episode import common_prefix
 
 GATHER_SECS = 0.25  # how long a sequence is expected to ask, after it opens or is answered
-TINY_CACHE_BYTES = 2**25
+TINY_CACHE_BYTES = 2**25  # so little is quicker to read whole than to compile a smaller shape for
 FIRST_TOKENS = 32  # drawn in one call
+# The cache shrinks once it is so many times too large. Its sizes go up by 1.33 and 1.5 in turn, so
+# an empty one shrinks by any large step. Copying rows pays only if the cache is halved.
+SHRINK_IF_EMPTY = 1.4
+SHRINK_IF_IN_USE = 2
 
 
 class SamplerError(RuntimeError):
@@ -296,13 +300,14 @@ class Sampler:
         return min(bucket(length, self.model.sizes.length_unit, per_doubling), self._longest)
 
     def _shape_for(self, resident: list[Sequence]) -> tuple[int, int]:
-        """Each new shape costs a compilation, so small savings are passed up."""
+        """Slots and length. Each new shape costs a compilation, so small savings are passed up."""
         length = self._rounded(max(map(self._needs, resident), default=1))
         slots = bucket(len(resident), min(self.model.sizes.slot_unit, self._slots))
         if any(s.slot is not None for s in resident) and slots <= self._cache.slots < 2 * slots:
             slots = self._cache.slots
         slots = min(slots, self.capacity // length, self.model.sizes.most_slots)
-        # Plain attention reads the whole cache, so that grows by stages, unless it is tiny.
+        # cuDNN reads only what is filled, so it gets the length that the replies may end at. Plain
+        # attention reads the whole cache, so that grows by stages, unless it is tiny.
         final = max((s.request.stop if s.request else s.cached + 1 for s in resident), default=1)
         final = self._rounded(final, 4)
         tiny = TINY_CACHE_BYTES // self.model.cached_token_bytes
@@ -315,9 +320,8 @@ class Sampler:
         holders = {s for s in self._sequences if s.slot is not None}
         now = self._cache
         too_small = len(resident) > now.slots or max(map(self._needs, resident)) > now.length
-        # Shrinking must save more if there are rows to copy.
-        worth_it = 2 if holders else 1.4
-        too_large = now.slots * now.length >= worth_it * math.prod(self._shape_for(resident))
+        excess = SHRINK_IF_IN_USE if holders else SHRINK_IF_EMPTY
+        too_large = now.slots * now.length >= excess * math.prod(self._shape_for(resident))
         must_evict = not holders <= set(resident)
         return too_small or too_large or must_evict
 

@@ -9,6 +9,7 @@ import sys
 import venv
 from pathlib import Path
 
+import jax
 import numpy as np
 import psutil
 import pytest
@@ -26,26 +27,25 @@ from helpers import (
 )
 
 from examples import one_page
+from examples.language_model import LanguageModel
 
 EXAMPLES = ROOT / "examples"
 
 
 def test_one_pages_updates_equal_the_real_trainers_on_the_same_episodes(run_here, tiny, tmp_path):
     run_here(max_steps=2, batch_size=4, num_generations=8, learning_rate=one_page.LEARNING_RATE)
-    _, model, start = load(tiny)
-    weights, state, logged = (
-        start,
-        one_page.OPTIMIZER.init(start),
-        lines(tmp_path / "run/episodes.jsonl"),
-    )
+    model = LanguageModel(str(tiny))
+    weights = start = model.pretrained_weights()
+    state = one_page.OPTIMIZER.init(start)
+    logged = lines(tmp_path / "run/episodes.jsonl")
     for step in (1, 2):
-        played = [e for e in logged if e["step"] == step]
-        episodes = [
-            one_page.Episode(np.int32(e["tokens"]), np.array(e["mask"]), e["reward"])
-            for e in played
-        ]
-        gradient = one_page.gradient_of_loss(model, weights, episodes)
+        episodes = []
+        for e in (e for e in logged if e["step"] == step):
+            reply = e["mask"].index(1)
+            episodes.append(one_page.Episode(e["tokens"][:reply], e["tokens"][reply:], e["reward"]))
+        gradient = jax.grad(one_page.loss)(weights, model, episodes)
         weights, state = one_page.update(weights, gradient, state)
+    model.close()
     ours, theirs = (
         np.concatenate([np.ravel(each[name] - start[name]) for name in start])
         for each in (weights, exported(tmp_path / "run"))
@@ -90,6 +90,21 @@ def test_the_accelerator_benchmark_runs_at_a_tiny_shape(start):
     assert output.count(": ok") == 2
     for name in ("tandem", "transformers", "training"):
         assert re.search(rf"\| {name} \| [\d,]+ \| [\d.]+% of", output)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_random", [True, False], ids=["random weights", "a dataset"])
+def test_the_first_hour_rehearsed_with_a_tiny_model(start, tiny, tmp_path, is_random):
+    for name, numbers in (("train", range(8)), ("test", range(8, 12))):
+        rows = [{"question": f"Add {n} and 1.", "answer": f"Easy.\n#### {n + 1}"} for n in numbers]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    real = f"--model_id {tiny} --dataset train.jsonl --eval_dataset test.jsonl"
+    options = "--platform cpu --skip_check --batch_size 2 --max_steps 3 --max_response_length 8"
+    options += " --random tiny" if is_random else f" {real}"
+    output = start("benchmarks/first_hour.py", *options.split()).ends()
+    assert re.search(r"tokens sampled a second \| [1-9]", output)
+    assert 0 <= float(re.search(r"whole step's \| (.*)%", output)[1]) < 100
+    assert ("54.3%" in output and "at step 3 |" in output) != is_random
 
 
 def test_the_example_rewards_and_tasks(tiny):
