@@ -21,7 +21,6 @@ from helpers import (
     call,
     exported,
     lines,
-    load,
     scripted,
     until,
 )
