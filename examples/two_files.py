@@ -2,12 +2,14 @@
 
     python examples/two_files.py
 
-The policy is a softmax over ten arms. This process is the trainer, and it starts a worker, which
-pulls the arms. They share a private socket. Between hosts, the trainer would make a `comms.Server`,
-and the worker would be given its HOST:PORT.
-
 This is one_page.py's loop, cut in two. The trainer sends the weights, and then a ticket for each
 group that it wants. The worker plays each ticket, and sends the group back.
+
+So that the link stands out, a bandit takes the language model's place. That is a row of ten slot
+machines, or arms, and pulling one is like a reply of one token. The policy is a softmax over them.
+
+This process is the trainer, and it starts a worker. They share a private socket. Between hosts, the
+trainer would make a `comms.Server`, and the worker would be given its HOST:PORT.
 """
 
 import asyncio
@@ -64,7 +66,7 @@ async def train(sock: socket.socket) -> None:
         # The policy gradient. That of log p(arm), by the logits, is onehot(arm) - p.
         slopes = np.eye(len(logits))[arms] - softmax(logits)
         gradient = np.mean(advantages.grpo(rewards)[..., None] * slopes, axis=(0, 1))
-        logits = np.float32(logits + LEARNING_RATE * gradient)
+        logits = np.float32(logits + LEARNING_RATE * gradient)  # up, toward more reward
         print(json.dumps({"step": step, "reward": float(rewards.mean())}), flush=True)
     await link.close({"kind": "done"})
 

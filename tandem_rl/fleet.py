@@ -1,15 +1,17 @@
 """The trainer's workers as one thing: weights go in, and a group comes back for each ticket.
 
-Each ticket is a coroutine, and so is each worker's connection. They share one thread, so there
-are no locks, and what is known about a ticket is in its local variables.
+Each ticket is a coroutine, and so is each worker's connection. They all run on the network's
+thread, so there are no locks, and what is known about a ticket is in its local variables. The
+trainer's thread begins a coroutine there with `comms.start`, and waits on the future that it gets.
 
   Bounded staleness   A worker is sent the newest weights before any ticket. The trainer issues
                       tickets only so many steps ahead, and nothing is dropped for being slow.
-  Each problem once   A ticket carries its row and its seed, so any worker can play it, or play
+  One group a ticket  A ticket carries its row and its seed, so any worker can play it, or play
                       it again. It has one future, which the trainer reads in order.
-  Exact resume        Nothing here is saved. The step says which tickets come next, and a
-                      ticket's number gives its row and its seed.
-  Faults              A failure costs one ticket, and is not remembered: see `first_that_works`.
+  Resuming            Nothing here is saved. The step says which tickets come next. At
+                      --max_staleness 0, they give the very groups that they would have given.
+  Faults              A ticket that fails is tried again, and no row is banned: see
+                      `first_that_works`.
 """
 
 import asyncio
@@ -60,7 +62,7 @@ class Ticket:
     episodes: int
     temperature: float
     seed: list[int]
-    step: int  # how many have been trained when its group is used
+    steps_before: int  # how many have been trained when its group is used
     oldest_version: int  # that may play it
     lost_on: set[str] = field(default_factory=set)  # workers that left with it
     preferred: int | None = None  # the worker that should play it
@@ -218,10 +220,11 @@ class Fleet:
             if (row := int(choose(number, attempt))) not in range(len(problems.rows)):
                 raise UserError(f"choose gave {row}, which is no row of {problems.name}")
             seed = [c.seed, number, attempt] if attempt else [c.seed, number]
-            step = number // c.batch_size
-            oldest = max(step - c.max_staleness, 0)
+            before = number // c.batch_size
+            oldest = max(before - c.max_staleness, 0)
+            count = c.num_generations
             return Ticket(
-                number, attempt, problems, row, c.num_generations, c.temperature, seed, step, oldest
+                number, attempt, problems, row, count, c.temperature, seed, before, oldest
             )
 
         # Each row is chosen once, and every ticket's first on this thread, in their order.
@@ -317,7 +320,7 @@ class Fleet:
     # One ticket
 
     async def group_to_train_on(self, draw: Draw) -> Group:
-        """Another row is drawn for one that is bad, too long or, with dynamic sampling, tied."""
+        """Draws another row for one that is bad, too long or, with --dynamic_sampling, tied."""
         c = self.config
         problems = self.problems
         too_long = f"of {problems.name} are over --max_prompt_length {c.max_prompt_length}"
@@ -337,6 +340,7 @@ class Fleet:
             else:
                 group.bad_rows = bad_rows
                 group.replaced = tied
+                # In case the trainer finds that the worker sampled from the wrong weights.
                 group.play_again = functools.partial(self.group_to_train_on, draw)
                 return group
         raise UserError(f"no prompt fits: all that were tried {too_long}")
@@ -350,26 +354,28 @@ class Fleet:
     async def first_that_works(self, draw: Draw, first: int) -> tuple[Group, list[Group]]:
         """Returns the first attempt that works, and the failures of the bad rows before it.
 
-        A failure may be the row's, the worker's or a service's. So other rows are tried until one
-        works, and then the worker that played it gives the earlier ones a second try. That way an
-        outage, or a broken worker, changes nothing that is learned.
+        Usually that is the very first, and nothing else here happens. A failure may be the row's,
+        the worker's or a service's. So other rows are tried until one works, and then the worker
+        that played it gives the earlier ones a second try. That way an outage, or a broken
+        worker, changes nothing that is learned.
         """
         failed = []
         for attempt in itertools.count(first):
-            spare = await self.play(draw(attempt))
-            if spare.has_failed:
+            latest = await self.play(draw(attempt))
+            if latest.has_failed:
                 failed.append(draw(attempt))
-            elif spare.episodes or not failed:  # a prompt that is too long shows nothing
+            elif latest.episodes or not failed:  # a prompt that is too long shows nothing
                 break
         bad: list[Group] = []
         for ticket in failed:
-            ticket.preferred = spare.worker
+            ticket.preferred = latest.worker
             group = await self.play(ticket)
-            if not group.has_failed or group.episodes[0].sampled:  # then it is the model's doing
+            # A group that fails again after sampling is kept, since the model may be the cause.
+            if not group.has_failed or group.episodes[0].sampled:
                 return group, bad
             self._give_up(ticket, group.episodes[0].error or "")
             bad.append(group)
-        return spare, bad
+        return latest, bad
 
     async def play(self, ticket: Ticket) -> Group:
         """If its worker leaves, another plays it. If one dies with it alone, it has failed."""
@@ -514,8 +520,9 @@ class Fleet:
                     await self._hear_news()
 
     def _message(self, t: Ticket) -> comms.Header:
-        epoch = t.step * self.config.batch_size / len(self.problems)
-        progress = {"global_step": t.step, "epoch": epoch, "max_steps": self.config.max_steps}
+        c = self.config
+        epoch = t.steps_before * c.batch_size / len(self.problems)
+        progress = {"global_step": t.steps_before, "epoch": epoch, "max_steps": c.max_steps}
         message = {"ticket": t.number, "problem": t.problems[t.row], "episodes": t.episodes}
         source = t.problems.locate(t.row)[0]
         message |= {"source": source.source, "task": source.task}

@@ -2,9 +2,6 @@
 
 A checkpoint appears by a single rename, with checksums of all that is in it. Resuming cuts the
 logs back to its step, so each step ends up in them exactly once.
-
-A checkpoint has the float32 weights, the optimizer's state, the step and `Trainer.state`. No random
-generator or place in the dataset is saved, since the seed and a ticket's number decide both.
 """
 
 import base64
