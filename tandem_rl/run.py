@@ -122,6 +122,16 @@ class Run:
                 f"{flag} has other content than {self.path} began with; restore it, {_AFRESH}"
             )
 
+    def pin_trainer(self, name: str) -> None:
+        """A subclass's run must not go on without the subclass, as `--output_dir` alone would."""
+        self.record["trainer_class"] = name
+        was = self._pinned.get("trainer_class", name)
+        if name == "Trainer" and was != name:
+            raise UserError(
+                f"{self.path} was trained by {was}, a subclass of Trainer. Resume it with the "
+                f"script that has that class, {_AFRESH}"
+            )
+
     def pin_model(self, source: Pretrained, template: str) -> None:
         self.record |= {"model_name": source.name, "revision": source.revision}
         self.pin("--model_id", "model_crc32", checksum(*source.files))

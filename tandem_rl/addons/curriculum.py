@@ -12,6 +12,7 @@ import numpy as np
 
 from tandem_rl.addons.mixes import Mix
 from tandem_rl.config import Config
+from tandem_rl.console import say, warn
 from tandem_rl.episode import Group
 from tandem_rl.metrics import Line
 from tandem_rl.problems import Problems
@@ -57,6 +58,11 @@ class Curriculum:
             source: SumTree(FLOOR + self._promise[start + self._usable[source]])
             for source, start in zip(mix.sources, mix.starts, strict=False)
         }
+        if len(mix.sources) == 1:  # in a mix, each source ends its first pass at its own step
+            first = len(problems) // c.batch_size + 1
+            say(f"the curriculum begins at step {first}, once every row has been played")
+            if first > c.max_steps:
+                warn(f"--curriculum will have no effect in {c.max_steps} steps; raise --max_steps")
 
     def draw(self, seed: int, ticket: int, attempt: int) -> int:
         index, before = self._mix.turn(ticket)

@@ -191,3 +191,12 @@ def test_an_estimator_that_normalizes_over_the_batch_gets_the_whole_step(
     for step in (episodes[:16], episodes[16:]):
         r = np.array([episode["reward"] for episode in step])
         np.testing.assert_allclose([e["advantage"] for e in step], (r - r.mean()) / r.std())
+
+
+def test_a_subclasss_run_does_not_go_on_without_it(small_run):
+    with ByPassRate(**small_run):
+        pass
+    with pytest.raises(ValueError, match="trained by ByPassRate"):
+        Trainer(output_dir=small_run["output_dir"], local_workers=0)
+    with ByPassRate(**small_run) as trainer:
+        assert trainer.run.checkpoint

@@ -89,7 +89,7 @@ class Watch:
             )
         elif tied == 1 and (untied < 0.1 or (is_no_chance and not is_solved)):
             if math.isnan(right):
-                advice = "Read the replies, and name the reward that is a pass with --pass_reward."
+                advice = "Read the replies. With --pass_reward, this could say if they are right."
             elif right >= 1:
                 advice = "They are all right: the task is solved, or needs harder problems."
             elif right > 0:
