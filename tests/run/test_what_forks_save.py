@@ -193,10 +193,10 @@ def test_an_estimator_that_normalizes_over_the_batch_gets_the_whole_step(
         np.testing.assert_allclose([e["advantage"] for e in step], (r - r.mean()) / r.std())
 
 
-def test_a_subclasss_run_does_not_go_on_without_it(small_run):
-    with ByPassRate(**small_run):
-        pass
-    with pytest.raises(ValueError, match="trained by ByPassRate"):
-        Trainer(output_dir=small_run["output_dir"], local_workers=0)
-    with ByPassRate(**small_run) as trainer:
-        assert trainer.run.checkpoint
+def test_a_subclasss_run_does_not_go_on_without_it(fork, tmp_path):
+    with fork(ByPassRate, "run", **BY_PASS_RATE) as trainer:
+        next(trainer.steps())
+    with pytest.raises(UserError, match="trained by ByPassRate"):
+        Trainer(output_dir=tmp_path / "run", local_workers=0, **BY_PASS_RATE)
+    with fork(ByPassRate, "run", **BY_PASS_RATE) as trainer:
+        assert next(trainer.steps())["step"] == 2
