@@ -83,7 +83,8 @@ def test_an_extra_tensor_resumes_and_is_not_exported(
     if lora_rank:
         adapter = load_file(tmp_path / "parts/adapter/adapter_model.safetensors")
         assert [name for name in adapter if ".lora_" not in name] == []
-    with pytest.raises(UserError, match="value_head"), fork(Trainer, "parts", **settings):
+    without_it = type("WithoutIt", (Trainer,), {})
+    with pytest.raises(UserError, match="value_head"), fork(without_it, "parts", **settings):
         pass
 
 
