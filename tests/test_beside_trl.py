@@ -24,7 +24,7 @@ def replay_in_trl(run, monkeypatch, **flags):
         return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
     (folder := run.with_name("trl")).mkdir()
-    argv = [f"--{name}" if x is True else f"--{name}={x}" for name, x in flags.items()]
+    argv = [f"--{name}={value}" for name, value in flags.items()]
     monkeypatch.setattr(transformers.GenerationMixin, "generate", generate)
     monkeypatch.setattr("sys.argv", ["trl_peer.py", f"--output_dir={folder}", *argv])
     trl_peer.main()
